@@ -1,0 +1,1 @@
+"""The stored format. Export and runtime meet only here."""

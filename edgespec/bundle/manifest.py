@@ -1,0 +1,137 @@
+"""What a bundle's manifest describes. `docs/bundle-format.md` is the reference."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+MANIFEST_NAME = "edgespec.json"
+VERSION = 1
+BLOCK = 32  # weights that share one scale
+
+Precision = Literal["int4", "int8", "f16", "f32"]
+BITS: dict[Precision, int] = {"int4": 4, "int8": 8, "f16": 16, "f32": 32}
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Pair i of a head, (x[i], x[i + pairs]), turns by position * frequencies[i]."""
+
+    frequencies: tuple[float, ...]  # one a pair; dimensions past 2 * pairs do not turn
+    scale: float = 1.0  # multiplies cosine and sine
+
+
+@dataclass(frozen=True)
+class Layer:
+    window: int = 0  # positions that a token sees, itself included; 0 is all
+    rotary: int | None = 0  # index into Architecture.rotaries
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A decoder, with the differences between model families already absorbed."""
+
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    context: int
+    norm_epsilon: float
+    attention_scale: float
+    layers: tuple[Layer, ...]
+    rotaries: tuple[Rotary, ...]
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    embedding_scale: float = 1.0
+    attention_softcap: float = 0.0  # 0 is none
+    logit_softcap: float = 0.0
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Where a tensor lies in its model's weight file, row-major and little-endian.
+
+    Matrices are [outputs, inputs]. Integer values are unsigned with a zero point of 8 or 128, low
+    nibble first, and have float16 scales [outputs, inputs / BLOCK]: the layout of MatMulNBits.
+    """
+
+    precision: Precision
+    shape: tuple[int, ...]
+    offset: int
+    scales_offset: int | None = None
+
+    @property
+    def value_bytes(self) -> int:
+        return math.prod(self.shape) * BITS[self.precision] // 8
+
+    @property
+    def scale_bytes(self) -> int:
+        return 0 if self.scales_offset is None else math.prod(self.shape) // BLOCK * 2
+
+    @property
+    def nbytes(self) -> int:
+        return self.value_bytes + self.scale_bytes
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """One model: a weight file, and the ONNX graphs over it.
+
+    Tensors: `embedding`, `norm`, `head` (absent when tied to the embedding), and for layer i
+    `layers.i.` + `attention_norm`, `q`, `k`, `v`, `o`, `ffn_norm`, `gate`, `up`, `down`. A layer
+    may also have `q_bias`, `k_bias`, `v_bias`, `o_bias`, `q_norm` and `k_norm` (over a head, before
+    the rotation), and `attention_out_norm` and `ffn_out_norm` (before the residual sum). Norms
+    and biases are f32, and every norm is x / rms(x) * weight. A draft may have `trimmed_head`:
+    the head's rows for the first tokens of the bundle's ranking, which its graphs use instead.
+    """
+
+    source: str  # a hub id, or a folder's name
+    architecture: Architecture
+    weights: str  # file name
+    tensors: dict[str, Tensor]
+    graphs: dict[str, str]  # kind -> file name
+    kv_bits: tuple[tuple[int, int], ...]  # (key, value) by layer: 16, 8 or 4
+
+
+@dataclass(frozen=True)
+class Text:
+    tokenizer: str  # file name of a tokenizer.json
+    chat_template: str | None  # file name
+    special_tokens: dict[str, str]  # template variables such as bos_token
+    stop_tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """What export learnt from the target's answers to the calibration prompts."""
+
+    tables: str  # file name of the token ranking and the successor tables
+    draft_agreement: float | None = None  # how often the draft's first choice was the target's
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    target: StoredModel
+    text: Text
+    draft: StoredModel | None = None
+    speculation: Speculation | None = None
+    settings: dict[str, str] = field(default_factory=dict)  # how it was exported; for people only
+    files: dict[str, FileRecord] = field(default_factory=dict)  # every file but the manifest
+    version: int = VERSION
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A checked manifest and the folder that it describes."""
+
+    folder: Path
+    manifest: Manifest

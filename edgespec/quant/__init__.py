@@ -1,0 +1,1 @@
+"""Array mathematics for low-precision weights. No files."""

@@ -1,0 +1,1 @@
+"""Engines that run a model over a tree of tokens."""

@@ -1,0 +1,41 @@
+"""What the decoding round needs from an engine."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+
+class Backend(Protocol):
+    """One model and its KV cache: committed tokens, and a tree of pending ones on top of them."""
+
+    name: str
+    context: int  # the most positions that one sequence may hold
+    prompt_rows: int  # the best number of prompt tokens for one pass
+
+    @property
+    def length(self) -> int:
+        """The number of committed tokens."""
+
+    @property
+    def kv_bytes(self) -> int:
+        """The cache that the committed tokens occupy."""
+
+    def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
+        """Add tokens to the pending tree, and return [outputs, vocabulary] for the last of them.
+
+        Pending nodes are numbered from 0 in the order given, across calls. A parent is an earlier
+        pending node, or -1 for the end of the committed tokens. The caller keeps every path within
+        `context`, but the tree may have more nodes than there are positions left.
+        """
+
+    def commit(self, path: Sequence[int]) -> None:
+        """Keep this chain of pending nodes, which may be empty, and forget the rest."""
+
+    def truncate(self, length: int) -> int:
+        """Forget the pending tree, rewind to at most `length`, and return the length reached."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Sources of guesses for the next token."""

@@ -1,0 +1,1 @@
+"""The OpenAI-style API and its chat page."""
