@@ -1,0 +1,1 @@
+"""Text on either side of the decoding round: tokenizers, chat templates and streaming."""
