@@ -1,0 +1,55 @@
+"""What a benchmark gives a peer, and what it gets back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from edgespec.errors import EdgespecError, UsageError
+from edgespec.report.engine import Method
+
+PRECISIONS = ("int4", "int8", "f16")
+
+
+class PeerAbsent(EdgespecError):
+    """A peer is not installed, or cannot run this model. The message is the reason."""
+
+
+@dataclass(frozen=True)
+class PeerSetup:
+    target: str  # a hub id or a checkpoint folder
+    draft: str | None
+    precision: str  # of the target's weights: one of PRECISIONS
+    threads: int
+    context: int  # most tokens of a prompt and its answer together
+    stop_tokens: Sequence[int]
+    cache: Path  # converted models are kept under it
+    notify: Callable[[str], None] = lambda message: None
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise UsageError(f"a peer's precision is one of {PRECISIONS}, not {self.precision!r}")
+
+    def answer_room(self, prompt: Sequence[int], max_tokens: int) -> int:
+        """The most tokens that an answer may have."""
+        if max_tokens < 1:
+            raise UsageError(f"an answer needs at least 1 token, not {max_tokens}")
+        if not 0 < len(prompt) < self.context:
+            raise UsageError(
+                f"a prompt of {len(prompt)} tokens cannot be answered "
+                f"in a context of {self.context}"
+            )
+        return min(max_tokens, self.context - len(prompt))
+
+
+class Peer(Protocol):
+    name: str
+    description: str  # the version, and how it was built
+
+    def candidates(self) -> list[Method]:
+        """Named "plain", "draft model" or "lookup". The fastest of each name is the peer's best."""
+
+    def pass_seconds(self, rows: int, context_tokens: int) -> float | None:
+        """Time one pass with logits for every row. None if the peer offers no single passes."""
+
+    def close(self) -> None: ...

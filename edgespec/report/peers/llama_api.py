@@ -1,0 +1,164 @@
+"""The parts of llama.cpp's C API that the peer uses, through llama-cpp-python's bindings."""
+
+import ctypes
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.errors import EdgespecError
+from edgespec.report.peers.contract import PeerAbsent
+
+_ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
+_errors: deque[str] = deque(maxlen=2)
+
+
+def _keep_errors(level: int, text: bytes, _: object) -> None:
+    if level == _ERROR_LEVEL:
+        _errors.append(text.decode(errors="replace").strip())
+
+
+# llama.cpp calls it for as long as the process lives.
+_LOG = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(_keep_errors)
+
+
+def _reason() -> str:
+    reason = "; ".join(_errors) or "it gave no reason"
+    _errors.clear()
+    return reason
+
+
+def library() -> Any:
+    """The bindings, with llama.cpp's log kept off the terminal."""
+    try:
+        import llama_cpp
+    except (ImportError, OSError, RuntimeError) as error:  # the last two: a broken shared library
+        raise PeerAbsent(f"llama-cpp-python is not installed ({error})") from error
+    _start(llama_cpp)
+    return llama_cpp
+
+
+@cache
+def _start(llama: Any) -> None:
+    llama.llama_log_set(_LOG, None)
+    llama.llama_backend_init()
+
+
+def describe_build() -> str:
+    llama = library()
+    # Reads "CPU : SSE3 = 1 | AVX = 1 | ...", with a section for each backend.
+    entries = llama.llama_print_system_info().decode().split("|")
+    features = " ".join(entry.strip().removesuffix(" = 1") for entry in entries).strip()
+    return (
+        f"llama.cpp {llama.llama_version().decode()} in llama-cpp-python {llama.__version__}, "
+        f"built for {features.replace(' : ', ': ')}"
+    )
+
+
+def quantise(source: Path, destination: Path, kind: str, threads: int) -> None:
+    """What `llama-quantize SOURCE DESTINATION KIND` does."""
+    llama = library()
+    parameters = llama.llama_model_quantize_default_params()
+    parameters.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    parameters.nthread = threads
+    if llama.llama_model_quantize(bytes(source), bytes(destination), ctypes.byref(parameters)):
+        raise PeerAbsent(f"it cannot quantise the model to {kind}: {_reason()}")
+
+
+@dataclass(frozen=True)
+class Attention:
+    flash: bool
+    kv: str  # "f16" or "q8_0"
+
+    def __str__(self) -> str:
+        return f"flash attention {'on' if self.flash else 'off'}, KV {self.kv}"
+
+
+class Weights:
+    """A loaded GGUF file. Closing it closes its contexts."""
+
+    def __init__(self, path: Path) -> None:
+        self._llama = library()
+        parameters = self._llama.llama_model_default_params()
+        parameters.n_gpu_layers = 0
+        parameters.use_extra_bufts = True  # repack the weights for this CPU
+        self.handle = self._llama.llama_model_load_from_file(bytes(path), parameters)
+        if not self.handle:
+            raise PeerAbsent(f"it cannot load {path}: {_reason()}")
+        vocabulary = self._llama.llama_model_get_vocab(self.handle)
+        self.vocabulary: int = self._llama.llama_vocab_n_tokens(vocabulary)
+        self._contexts: dict[tuple[Attention, int, int], Context] = {}
+
+    def context(self, attention: Attention, size: int, threads: int) -> "Context":
+        """The same settings give the same context, so that methods share its memory."""
+        key = (attention, size, threads)
+        if key not in self._contexts:
+            self._contexts[key] = Context(self, *key)
+        return self._contexts[key]
+
+    def close(self) -> None:
+        while self._contexts:
+            self._contexts.popitem()[1].close()
+        if self.handle:
+            self._llama.llama_model_free(self.handle)
+            self.handle = None
+
+
+class Context:
+    """One sequence and its KV cache."""
+
+    def __init__(self, weights: Weights, attention: Attention, size: int, threads: int) -> None:
+        if not weights.handle:
+            raise EdgespecError("llama.cpp was used after closing")
+        llama = self._llama = library()
+        parameters = llama.llama_context_default_params()
+        parameters.n_ctx = parameters.n_batch = size  # it cuts a batch into micro-batches itself
+        parameters.n_threads = parameters.n_threads_batch = threads
+        parameters.flash_attn_type = int(attention.flash)
+        parameters.type_k = parameters.type_v = getattr(llama, f"GGML_TYPE_{attention.kv.upper()}")
+        parameters.offload_kqv = parameters.op_offload = False
+        self._handle = llama.llama_init_from_model(weights.handle, parameters)
+        if not self._handle:
+            raise PeerAbsent(f"it cannot run the model with {attention}: {_reason()}")
+        self._vocabulary = weights.vocabulary
+        self._memory = llama.llama_get_memory(self._handle)
+        # With no positions or sequence ids, a batch continues sequence 0.
+        self._ids = np.zeros(size, np.int32)
+        self._wanted = np.zeros(size, np.int8)
+        self._batch = llama.llama_batch(
+            token=self._ids.ctypes.data_as(ctypes.POINTER(ctypes.c_int32)),
+            logits=self._wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
+        self.tokens: list[int] = []  # what the cache holds
+
+    def run(self, tokens: Sequence[int], rows: int = 1) -> NDArray[np.float32]:
+        """Append tokens. Returns the last logits, [rows, vocabulary], valid until the next run."""
+        count = self._batch.n_tokens = len(tokens)
+        self._ids[:count] = tokens
+        self._wanted[: count - rows] = 0
+        self._wanted[count - rows : count] = 1
+        if self._llama.llama_decode(self._open_handle(), self._batch):
+            raise EdgespecError(f"llama.cpp failed on a pass of {count} tokens: {_reason()}")
+        self.tokens += tokens
+        logits = self._llama.llama_get_logits(self._handle)
+        return np.ctypeslib.as_array(logits, (rows, self._vocabulary))
+
+    def truncate(self, length: int) -> None:
+        if length < len(self.tokens):
+            self._open_handle()
+            self._llama.llama_memory_seq_rm(self._memory, 0, length, -1)
+            del self.tokens[length:]
+
+    def close(self) -> None:
+        self._llama.llama_free(self._handle)
+        self._handle = None
+
+    def _open_handle(self) -> Any:
+        if not self._handle:
+            raise EdgespecError("llama.cpp was used after closing")
+        return self._handle
