@@ -1,9 +1,13 @@
 """Which architectures a bundle can hold, and the tensors that each needs."""
 
-from edgespec.bundle.manifest import BLOCK, Architecture
+from edgespec.bundle.manifest import BLOCK, Architecture, Precision
 from edgespec.errors import EdgespecError
 
 Shape = tuple[int, ...]
+
+ALIGNMENT = 64  # of every array in a weight file
+MATRIX_PRECISIONS: tuple[Precision, ...] = ("int4", "int8", "f16")
+TRIMMED_HEAD = "trimmed_head"
 
 MAX_LAYERS = 512
 MAX_WIDTH = 1 << 17

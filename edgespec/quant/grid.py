@@ -42,7 +42,7 @@ def dequantize(quantized: Quantized) -> NDArray[np.float32]:
 
 
 def block_scales(blocks: NDArray[np.float32], precision: Precision) -> NDArray[np.float16]:
-    """[..., BLOCK] -> [...]. As in Q4_0, an int4 scale is signed so that the extreme is level -8."""
+    """[..., BLOCK] -> [...]. As in Q4_0, an int4 scale is signed: the extreme is level -8."""
     flat = blocks.reshape(-1, BLOCK)
     extremes = flat[np.arange(len(flat)), np.abs(flat).argmax(axis=1)].reshape(blocks.shape[:-1])
     exact = extremes / -8 if precision == "int4" else np.abs(extremes) / 127

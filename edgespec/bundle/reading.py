@@ -1,0 +1,77 @@
+"""Opens a bundle, which may have come from anywhere, and reads its tensors."""
+
+import hashlib
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.bundle.checks import check_bundle, size_inside
+from edgespec.bundle.manifest import BLOCK, MANIFEST_NAME, Bundle, Precision, StoredModel
+from edgespec.bundle.parsing import MAX_MANIFEST_BYTES, parse_manifest
+from edgespec.errors import EdgespecError
+
+_STORED_TYPES: dict[Precision, str] = {"int4": "u1", "int8": "u1", "f16": "<f2", "f32": "<f4"}
+
+
+def open_bundle(folder: Path) -> Bundle:
+    """Check the manifest, every file's size and every tensor's place. No weight is read."""
+    path = folder / MANIFEST_NAME
+    try:
+        if not folder.is_dir():
+            raise EdgespecError(f"{folder} is not a folder")
+        size_inside(folder, MANIFEST_NAME)
+        with path.open("rb") as file:
+            content = file.read(MAX_MANIFEST_BYTES + 1)
+    except OSError as error:
+        raise EdgespecError(f"cannot read {path}: {error.strerror}") from error
+    bundle = Bundle(folder, parse_manifest(content, str(path)))
+    check_bundle(bundle)
+    return bundle
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def verify_hashes(bundle: Bundle) -> list[str]:
+    """The names of the files that are damaged or cannot be read."""
+    damaged = []
+    for name, record in bundle.manifest.files.items():
+        try:
+            if hash_file(bundle.folder / name) != record.sha256:
+                damaged.append(name)
+        except OSError:
+            damaged.append(name)
+    return damaged
+
+
+def read_tensor(
+    bundle: Bundle, model: StoredModel, name: str, rows: slice | None = None
+) -> tuple[NDArray[Any], NDArray[np.float16] | None]:
+    """Values and scales as stored. Integer values are uint8, and int4 has half the columns."""
+    tensor, path = model.tensors[name], bundle.folder / model.weights
+    start, stop, step = (rows or slice(None)).indices(tensor.shape[0])
+    if step != 1:
+        raise ValueError("rows must be consecutive")
+
+    def read(offset: int, dtype: str, per_element: int) -> NDArray[Any]:
+        row_shape = [columns // per_element for columns in tensor.shape[1:]]
+        array = np.empty((max(stop - start, 0), *row_shape), dtype)
+        try:
+            with path.open("rb") as file:
+                file.seek(offset + start * math.prod(row_shape) * array.itemsize)
+                if array.size and file.readinto(array.data) != array.nbytes:
+                    raise EdgespecError(f"{path} is truncated")
+        except OSError as error:
+            raise EdgespecError(f"cannot read {path}: {error.strerror}") from error
+        return array
+
+    weights_per_value = 2 if tensor.precision == "int4" else 1
+    values = read(tensor.offset, _STORED_TYPES[tensor.precision], weights_per_value)
+    if tensor.scales_offset is None:
+        return values, None
+    return values, read(tensor.scales_offset, "<f2", BLOCK)

@@ -1,0 +1,103 @@
+"""Puts a checkpoint's weights, graphs, tokenizer and licences into a bundle's folder."""
+
+import dataclasses
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+from edgespec.bundle.manifest import Precision, StoredModel, Text
+from edgespec.errors import EdgespecError, UsageError
+from edgespec.export.checkpoint import Checkpoint
+from edgespec.export.tokens import read_token_ids
+from edgespec.export.weight_file import (
+    Progress,
+    Quantizer,
+    WeightSource,
+    place_tensors,
+    round_to_nearest,
+    write_weights,
+)
+
+Role = Literal["target", "draft"]
+
+
+def write_model(
+    checkpoint: WeightSource,
+    folder: Path,
+    role: Role,
+    precision: Precision,
+    progress: Progress = lambda done, total: None,
+    quantize: Quantizer = round_to_nearest,
+    precisions: Mapping[str, Precision] | None = None,
+    trimmed_ids: Sequence[int] | None = None,
+) -> StoredModel:
+    """Write `<role>.data` and the graphs over it.
+
+    `precisions` overrides `precision` for single matrices. `trimmed_ids` adds a `trimmed_head`
+    that holds the head's rows for those tokens, in that order.
+    """
+    architecture = checkpoint.architecture
+    ids = [] if trimmed_ids is None else [int(token) for token in trimmed_ids]
+    if trimmed_ids is not None and not (
+        ids and 0 <= min(ids) <= max(ids) < architecture.vocabulary
+    ):
+        raise UsageError(f"a trimmed head needs token ids from 0 to {architecture.vocabulary - 1}")
+    tensors = place_tensors(checkpoint, precision, precisions or {}, len(ids) or None)
+    bits = 16 if precision == "f16" else 8
+    model = StoredModel(
+        source=checkpoint.name,
+        architecture=architecture,
+        weights=f"{role}.data",
+        tensors=tensors,
+        graphs={},
+        kv_bits=((bits, bits),) * len(architecture.layers),
+    )
+    write_weights(folder / model.weights, checkpoint, tensors, progress, quantize, ids)
+    return write_graphs(folder, role, model)
+
+
+def write_graphs(folder: Path, role: Role, model: StoredModel) -> StoredModel:
+    """Write the ONNX graphs, which only point into the weight file, and list them."""
+    from edgespec.export.onnx_decoder import graph_kinds, serialize_decoder  # slow to import
+
+    graphs = {kind: f"{role}.{kind}.onnx" for kind in graph_kinds(model.architecture)}
+    for kind, name in graphs.items():
+        (folder / name).write_bytes(serialize_decoder(model, kind))
+    return dataclasses.replace(model, graphs=graphs)
+
+
+def copy_text(checkpoint: Checkpoint, folder: Path) -> Text:
+    tokenizer, template = "tokenizer.json", None
+    shutil.copyfile(checkpoint.tokenizer_file, folder / tokenizer)
+    if checkpoint.chat_template is not None:
+        template = "chat_template.jinja"
+        (folder / template).write_bytes(checkpoint.chat_template.encode(errors="replace"))
+    return Text(tokenizer, template, checkpoint.special_tokens, checkpoint.stop_tokens)
+
+
+def copy_licences(checkpoint: Checkpoint, folder: Path, role: Role) -> None:
+    destination = folder / "licences" / role
+    for path in checkpoint.licence_files:
+        destination.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, destination / path.name)
+
+
+def check_same_tokens(target: Checkpoint, draft: Checkpoint) -> None:
+    """Refuse a draft whose token ids mean something else. Heads may be padded differently."""
+    wanted, found = (
+        read_token_ids(checkpoint.tokenizer_file, checkpoint.architecture.vocabulary)
+        for checkpoint in (target, draft)
+    )
+    # A token in the padding of only one of the two heads can be neither drafted nor misread.
+    shared = min(target.architecture.vocabulary, draft.architecture.vocabulary)
+    differing = [
+        (index, token) for token, index in wanted.items() ^ found.items() if index < shared
+    ]
+    if differing:
+        _, token = min(differing)
+        raise EdgespecError(
+            f"{draft.name} cannot draft for {target.name}, as their tokenizers differ: "
+            f"{token!r} is {wanted.get(token, 'absent')} in the target "
+            f"and {found.get(token, 'absent')} in the draft"
+        )

@@ -1,0 +1,130 @@
+"""Rotation and attention over a token tree, in fused operators and in plain ones."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from edgespec.bundle import graph_names as names
+from edgespec.bundle.manifest import Architecture, Rotary
+from edgespec.export.onnx_builder import CONTRIB, GraphBuilder
+
+
+@dataclass(frozen=True)
+class Angles:
+    pairs: int
+    cosines: ir.Value  # [rows, pairs]
+    sines: ir.Value
+
+
+def rotary_angles(graph: GraphBuilder, positions: ir.Value, rotary: Rotary) -> Angles:
+    """Computed for the rows at hand, as a table for a long context takes tens of megabytes."""
+    column = graph.reshape(graph.to_float(positions), -1, 1)
+    angles = graph.op("Mul", column, graph.floats(rotary.frequencies))
+    cosines, sines = (graph.scale(graph.op(name, angles), rotary.scale) for name in ("Cos", "Sin"))
+    return Angles(len(rotary.frequencies), cosines, sines)
+
+
+def soft_cap(graph: GraphBuilder, x: ir.Value, cap: float) -> ir.Value:
+    return graph.scale(graph.op("Tanh", graph.scale(x, 1 / cap)), cap) if cap else x
+
+
+def _cache_inputs(graph: GraphBuilder, a: Architecture, layer: int) -> list[ir.Value]:
+    shape = (1, a.kv_heads, "capacity", a.head_dim)
+    return [graph.input(name, ir.DataType.FLOAT, shape) for name in names.cache_inputs(layer)]
+
+
+class FusedAttention:
+    """The new rows take the last of the mask's slots. Cache outputs may share the inputs' memory."""
+
+    def __init__(self, graph: GraphBuilder, architecture: Architecture, mask: ir.Value) -> None:
+        self._graph, self._architecture = graph, architecture
+        rows = graph.op("Squeeze", graph.op("Shape", mask, start=2, end=3))
+        row_numbers = graph.op("Range", graph.integers(0), rows, graph.integers(1))
+        self._row_numbers = graph.reshape(row_numbers, 1, -1)
+        slots, int32 = graph.op("Shape", mask, start=3), int(ir.DataType.INT32)
+        self._last_slot = graph.op("Cast", graph.op("Sub", slots, graph.integers(1)), to=int32)
+        self._slots = graph.op("Cast", graph.op("Squeeze", slots), to=int32)
+
+    def rotate(self, x: ir.Value, heads: int, angles: Angles) -> ir.Value:
+        return self._graph.op(
+            f"{CONTRIB}.RotaryEmbedding",
+            x,
+            self._row_numbers,
+            angles.cosines,
+            angles.sines,
+            num_heads=heads,
+            rotary_embedding_dim=2 * angles.pairs,
+        )
+
+    def attend(self, layer: int, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value) -> ir.Value:
+        graph, a = self._graph, self._architecture
+        # The operator's own causal mask goes by slot, and so hides no ancestor. Its window would.
+        mixed, *cache = graph.op_with_outputs(
+            3,
+            f"{CONTRIB}.GroupQueryAttention",
+            *(q, k, v, *_cache_inputs(graph, a, layer), self._last_slot, self._slots),
+            *(None, None, None),  # cosines, sines and positions: the rotation is already done
+            mask,
+            num_heads=a.heads,
+            kv_num_heads=a.kv_heads,
+            scale=float(a.attention_scale),
+            softcap=float(a.attention_softcap),
+        )
+        for value, name in zip(cache, names.cache_outputs(names.FUSED, layer), strict=True):
+            graph.output(value, name, (1, a.kv_heads, "present_capacity", a.head_dim))
+        return mixed
+
+
+class PlainAttention:
+    """The mask's slots are the cache's whole capacity and then the new rows. No cache is copied."""
+
+    def __init__(self, graph: GraphBuilder, architecture: Architecture) -> None:
+        self._graph, self._architecture = graph, architecture
+
+    def rotate(self, x: ir.Value, heads: int, angles: Angles) -> ir.Value:
+        graph, head_dim, pairs = self._graph, self._architecture.head_dim, angles.pairs
+        op = graph.op
+        sizes = [size for size in (pairs, pairs, head_dim - 2 * pairs) if size]
+        by_head = graph.reshape(x, -1, heads, head_dim)
+        first, second, *still = graph.op_with_outputs(
+            len(sizes), "Split", by_head, graph.integers(sizes), axis=2
+        )
+        cosines, sines = (graph.reshape(t, -1, 1, pairs) for t in (angles.cosines, angles.sines))
+        turned = (
+            op("Sub", op("Mul", first, cosines), op("Mul", second, sines)),
+            op("Add", op("Mul", second, cosines), op("Mul", first, sines)),
+        )
+        return graph.reshape(op("Concat", *turned, *still, axis=2), 1, -1, heads * head_dim)
+
+    def attend(self, layer: int, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value) -> ir.Value:
+        graph, a = self._graph, self._architecture
+        op = graph.op
+
+        def heads_first(x: ir.Value, heads: int) -> ir.Value:
+            return op("Transpose", graph.reshape(x, 1, -1, heads, a.head_dim), perm=[0, 2, 1, 3])
+
+        def regrouped(x: ir.Value, groups: int) -> ir.Value:
+            return graph.reshape(x, 1, groups, -1, 0)  # 0 keeps the last dimension
+
+        past_keys, past_values = _cache_inputs(graph, a, layer)
+        keys, values = heads_first(k, a.kv_heads), heads_first(v, a.kv_heads)
+        for value, name in zip(
+            (keys, values), names.cache_outputs(names.PLAIN, layer), strict=True
+        ):
+            graph.output(value, name, (1, a.kv_heads, "rows", a.head_dim))
+
+        # Heads that share a key head become its rows: [1, kv_heads, sharing * rows, head_dim].
+        queries = regrouped(heads_first(graph.scale(q, a.attention_scale), a.heads), a.kv_heads)
+        products = [
+            op("MatMul", queries, op("Transpose", part, perm=[0, 1, 3, 2]))
+            for part in (past_keys, keys)
+        ]
+        scores = soft_cap(graph, op("Concat", *products, axis=3), a.attention_softcap)
+        chances = op("Softmax", op("Add", regrouped(scores, a.heads), mask), axis=-1)
+        sizes = op("Concat", *(op("Shape", t, start=2, end=3) for t in (past_keys, keys)), axis=0)
+        of_past, of_new = graph.op_with_outputs(
+            2, "Split", regrouped(chances, a.kv_heads), sizes, axis=3
+        )
+        mixed = op("Add", op("MatMul", of_past, past_values), op("MatMul", of_new, values))
+        rows_first = op("Transpose", regrouped(mixed, a.heads), perm=[0, 2, 1, 3])
+        return graph.reshape(rows_first, 1, -1, a.heads * a.head_dim)

@@ -1,0 +1,151 @@
+"""Builds an ONNX graph whose weights stay in a model's weight file."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from edgespec.bundle.manifest import BITS, BLOCK, StoredModel
+
+CONTRIB = "com.microsoft"
+_OPSETS = {"": 21, CONTRIB: 1}
+_IR_VERSION = 10
+_FLOAT_TYPES = {"f16": ir.DataType.FLOAT16, "f32": ir.DataType.FLOAT}
+
+Dimensions = Sequence[int | str]
+
+
+class GraphBuilder:
+    def __init__(self, model: StoredModel, name: str) -> None:
+        self._model = model
+        self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=name)
+        self._constants: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
+        self._node_count = 0
+
+    def serialize(self) -> bytes:
+        model = ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="edgespec")
+        return bytes(ir.to_proto(model).SerializeToString())
+
+    def input(self, name: str, dtype: ir.DataType, shape: Dimensions) -> ir.Value:
+        value = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))
+        self._graph.inputs.append(value)
+        return value
+
+    def output(self, value: ir.Value, name: str, shape: Dimensions) -> None:
+        value.name, value.shape = name, ir.Shape(shape)
+        value.type = ir.TensorType(ir.DataType.FLOAT)
+        self._graph.outputs.append(value)
+
+    def op(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        return self.op_with_outputs(1, operator, *inputs, **attributes)[0]
+
+    def op_with_outputs(
+        self, count: int, operator: str, *inputs: ir.Value | None, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        """`operator` is `Name`, or `domain.Name`."""
+        domain, _, operator = operator.rpartition(".")
+        self._node_count += 1
+        name = f"{operator}_{self._node_count}"
+        outputs = [ir.Value(name=f"{name}.{index}") for index in range(count)]
+        node = ir.node(operator, inputs, attributes, domain=domain, outputs=outputs, name=name)
+        self._graph.append(node)
+        return outputs
+
+    def floats(self, values: float | Sequence[float]) -> ir.Value:
+        return self._constant(np.array(values, np.float32))
+
+    def integers(self, values: int | Sequence[int]) -> ir.Value:
+        return self._constant(np.array(values, np.int64))
+
+    def reshape(self, value: ir.Value, *shape: int) -> ir.Value:
+        return self.op("Reshape", value, self.integers(shape))
+
+    def scale(self, value: ir.Value, factor: float) -> ir.Value:
+        return value if factor == 1 else self.op("Mul", value, self.floats(factor))
+
+    def to_float(self, value: ir.Value) -> ir.Value:
+        return self.op("Cast", value, to=int(ir.DataType.FLOAT))
+
+    def has(self, name: str) -> bool:
+        return name in self._model.tensors
+
+    def stored(self, name: str) -> ir.Value:
+        """An f16 or f32 tensor, as it is."""
+        tensor = self._model.tensors[name]
+        return self._external(name, _FLOAT_TYPES[tensor.precision], tensor.shape, tensor.offset)
+
+    def product(self, x: ir.Value, name: str, accuracy_level: int) -> ir.Value:
+        """[1, rows, inputs] -> [1, rows, outputs], by the named matrix."""
+        tensor = self._model.tensors[name]
+        if tensor.scales_offset is None:
+            # The runtime folds the cast and the transposition when it loads the graph.
+            matrix = self.op("Transpose", self.to_float(self.stored(name)), perm=[1, 0])
+            return self.op("MatMul", x, matrix)
+        (outputs, inputs), bits = tensor.shape, BITS[tensor.precision]
+        shape = (outputs, inputs // BLOCK, BLOCK * bits // 8)
+        return self.op(
+            f"{CONTRIB}.MatMulNBits",
+            x,
+            self._external(name, ir.DataType.UINT8, shape, tensor.offset),
+            self._scales(name, tensor.scales_offset),
+            K=inputs,
+            N=outputs,
+            bits=bits,
+            block_size=BLOCK,
+            accuracy_level=accuracy_level,
+        )
+
+    def lookup(self, name: str, ids: ir.Value) -> ir.Value:
+        """[rows] -> those rows of the named matrix, in float32."""
+        tensor = self._model.tensors[name]
+        if tensor.scales_offset is None:
+            return self.to_float(self.op("Gather", self.stored(name), ids))
+        (rows, columns), bits = tensor.shape, BITS[tensor.precision]
+        # A second view of the same bytes, as a tied head needs them in another shape.
+        shape = (rows, columns * bits // 8)
+        return self.op(
+            f"{CONTRIB}.GatherBlockQuantized",
+            self._external(f"{name}.rows", ir.DataType.UINT8, shape, tensor.offset),
+            ids,
+            self._scales(name, tensor.scales_offset),
+            bits=bits,
+            block_size=BLOCK,
+            gather_axis=0,
+            quantize_axis=1,
+        )
+
+    def _scales(self, name: str, offset: int) -> ir.Value:
+        rows, columns = self._model.tensors[name].shape
+        shape = (rows, columns // BLOCK)
+        return self.to_float(self._external(f"{name}.scales", ir.DataType.FLOAT16, shape, offset))
+
+    def _external(
+        self, name: str, dtype: ir.DataType, shape: tuple[int, ...], offset: int
+    ) -> ir.Value:
+        if name in self._graph.initializers:
+            return self._graph.initializers[name]
+        length = math.prod(shape) * int(dtype.itemsize)
+        return self._initializer(
+            ir.ExternalTensor(
+                self._model.weights, offset, length, dtype, shape=ir.Shape(shape), name=name
+            )
+        )
+
+    def _constant(self, array: np.ndarray[Any, Any]) -> ir.Value:
+        key = (array.dtype.name, array.shape, array.tobytes())
+        if key not in self._constants:
+            tensor = ir.tensor(array, name=f"constant_{len(self._constants)}")
+            self._constants[key] = self._initializer(tensor)
+        return self._constants[key]
+
+    def _initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+        value = ir.Value(
+            name=tensor.name,
+            type=ir.TensorType(tensor.dtype),
+            shape=ir.Shape(tensor.shape.numpy()),
+            const_value=tensor,
+        )
+        self._graph.register_initializer(value)
+        return value

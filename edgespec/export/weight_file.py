@@ -1,0 +1,135 @@
+"""Writes a model's weight file a slab of rows at a time, so that memory does not grow with it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.bundle.layout import ALIGNMENT, MATRIX_PRECISIONS, TRIMMED_HEAD, Shape, tensor_shapes
+from edgespec.bundle.manifest import Architecture, Precision, Tensor
+from edgespec.errors import EdgespecError, UsageError
+from edgespec.quant import grid
+
+Progress = Callable[[int, int], None]  # bytes written, bytes in all
+# (tensor name, which of its rows, those rows, int4 or int8). Slabs come in order.
+Quantizer = Callable[[str, slice, NDArray[np.float32], Precision], grid.Quantized]
+
+SLAB_WEIGHTS = 1 << 22
+
+
+class WeightSource(Protocol):
+    """What writing a model needs of a checkpoint."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def architecture(self) -> Architecture: ...
+
+    @property
+    def tensor_names(self) -> Sequence[str]: ...
+
+    def read(self, name: str, rows: slice | None = None) -> NDArray[np.float32]: ...
+
+
+def round_to_nearest(
+    name: str, rows: slice, weights: NDArray[np.float32], precision: Precision
+) -> grid.Quantized:
+    try:
+        return grid.quantize(weights, precision)
+    except EdgespecError as error:
+        raise EdgespecError(f"{name}: {error}") from error
+
+
+def place_tensors(
+    source: WeightSource,
+    precision: Precision,
+    precisions: Mapping[str, Precision],
+    trimmed_rows: int | None,
+) -> dict[str, Tensor]:
+    """Give each tensor its precision and its place in the file."""
+    present = set(source.tensor_names)
+    shapes = {name: s for name, s in tensor_shapes(source.architecture).items() if name in present}
+    chosen = {name: precision for name, shape in shapes.items() if len(shape) == 2}
+    if trimmed_rows is not None:
+        shapes[TRIMMED_HEAD] = (trimmed_rows, source.architecture.hidden)
+        chosen[TRIMMED_HEAD] = precisions.get(_head_name(source), precision)
+    if unknown := precisions.keys() - chosen.keys():
+        raise UsageError(f"{source.name} has no matrix named {min(unknown)}")
+    chosen |= precisions
+    if unknown := set(chosen.values()).difference(MATRIX_PRECISIONS):
+        raise UsageError(f"weights can be {', '.join(MATRIX_PRECISIONS)}, not {min(unknown)}")
+
+    tensors, end = {}, 0
+    for name, shape in shapes.items():
+        tensors[name] = _place(chosen.get(name, "f32"), shape, end)
+        end = _end(tensors[name])
+    return tensors
+
+
+def write_weights(
+    path: Path,
+    source: WeightSource,
+    tensors: Mapping[str, Tensor],
+    progress: Progress,
+    quantize: Quantizer,
+    trimmed_ids: Sequence[int],
+) -> None:
+    def read(name: str, rows: slice) -> NDArray[np.float32]:
+        if name != TRIMMED_HEAD:
+            return source.read(name, rows)
+        head = _head_name(source)
+        return np.concatenate([source.read(head, slice(i, i + 1)) for i in trimmed_ids[rows]])
+
+    done, total = 0, sum(tensor.nbytes for tensor in tensors.values())
+    with path.open("wb") as file:
+        for name, tensor in tensors.items():
+            count = tensor.shape[0]
+            step = max(SLAB_WEIGHTS // tensor.shape[-1], 1) if len(tensor.shape) == 2 else count
+            for start in range(0, count, step):
+                rows = slice(start, min(start + step, count))
+                for offset, size, array in _encode(name, tensor, rows, read(name, rows), quantize):
+                    if array.nbytes != size // count * (rows.stop - start):
+                        raise ValueError(f"a slab of {name} has the wrong size")
+                    file.seek(offset + size // count * start)
+                    done += file.write(np.ascontiguousarray(array).data)
+                progress(done, total)
+
+
+def _encode(
+    name: str, tensor: Tensor, rows: slice, weights: NDArray[np.float32], quantize: Quantizer
+) -> list[tuple[int, int, NDArray[Any]]]:
+    """For each of the tensor's arrays: its offset, its whole size, and these rows of it."""
+    if tensor.scales_offset is not None:
+        quantized = quantize(name, rows, weights, tensor.precision)
+        return [
+            (tensor.offset, tensor.value_bytes, quantized.codes),
+            (tensor.scales_offset, tensor.scale_bytes, quantized.scales),
+        ]
+    if tensor.precision == "f32":
+        return [(tensor.offset, tensor.value_bytes, weights)]
+    largest = max(weights.max(), -weights.min())
+    if not largest <= np.finfo(np.float16).max:
+        raise EdgespecError(f"{name}: a weight of {largest:g} does not fit f16")
+    return [(tensor.offset, tensor.value_bytes, weights.astype(np.float16))]
+
+
+def _head_name(source: WeightSource) -> str:
+    return "head" if "head" in source.tensor_names else "embedding"
+
+
+def _place(precision: Precision, shape: Shape, offset: int) -> Tensor:
+    tensor = Tensor(precision, shape, offset)
+    if precision in grid.LEVELS:
+        return dataclasses.replace(tensor, scales_offset=_end(tensor))
+    return tensor
+
+
+def _end(tensor: Tensor) -> int:
+    end = tensor.offset + tensor.value_bytes
+    if tensor.scales_offset is not None:
+        end = tensor.scales_offset + tensor.scale_bytes
+    return end + -end % ALIGNMENT
