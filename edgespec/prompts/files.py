@@ -141,6 +141,8 @@ def _prompt_of(row: object) -> Prompt:
         return Prompt(_messages_of(row["prompt"]), None, category, reference)
     if row.get("prompt") is not None:
         return Prompt(_user_says(row["prompt"], "prompt"), None, category, reference)
+    if "prompt" in row and row.get("text") is None:
+        raise ValueError('"prompt" is null')
     if row.get("text") is not None:
         return Prompt(None, _text_of(row["text"], "text"), category, reference)
     found = ", ".join(ascii(key[:30]) for key in list(row)[:8]) or "none"

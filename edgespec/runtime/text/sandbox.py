@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import re
+import string
 import time
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, ValuesView
 from contextlib import contextmanager
@@ -35,10 +36,8 @@ _REFUSED_METHODS = frozenset(
 _QUADRATIC_SEARCHES = frozenset(
     {"strip", "lstrip", "rstrip", "trim", "rfind", "rindex", "rsplit", "rpartition"}
 )
-_WIDE_FIELD = re.compile(
-    r"%(\([^)]{0,200}\))?[-+ #0-9.]{0,20}(\*|\d{4})|%\([^)]{0,200}\(|%\([^)]{200}|%[-+ #0-9.]{20}"
-)
-_WIDE_BRACES = re.compile(r":[^{}:]{0,20}(\{|\d{4})")
+_PERCENT_FIELD = re.compile(r"%(?:\(\w*\))?([-+ #0-9.*(]*)")
+_OPEN_WIDTH = re.compile(r"[*({]|\d{4}")
 
 
 class _Meter:
@@ -132,6 +131,8 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
             named = [v for k, v in kwargs.items() if k not in ("_loop_vars", "_block_vars")]
             if method.__name__ == "join" and args:  # the filter's operands, swapped
                 _check_growth("join", args[0], [subject])
+            elif method.__name__ in ("format", "format_map"):
+                _check_growth("str.format", subject, [*args, *named])
             else:
                 _check_growth(method.__name__, subject, [*args, *named])
         return _meter.get().charge(super().call(context, function, *args, **kwargs))
@@ -190,11 +191,14 @@ def _check_growth(name: str, subject: Any, arguments: list[Any]) -> None:
         meter.expect(len(subject) * (widest - 1))
     elif name == "indent":
         meter.expect(len(str(subject).splitlines() or " ") * max([widest, *numbers]))
-    elif name in ("format", "format_map"):
-        text = str(subject)
-        if _WIDE_FIELD.search(text) or _WIDE_BRACES.search(text):
+    elif name in ("format", "str.format"):
+        if name == "format":
+            fields = _PERCENT_FIELD.findall(str(subject))
+        else:
+            fields = [field or "" for _, _, field, _ in string.Formatter().parse(subject)]
+        if any(map(_OPEN_WIDTH.search, fields)):
             raise SecurityError("it formats a field of unbounded width")
-        meter.expect((text.count("%") + text.count("{")) * widest)
+        meter.expect(len(fields) * max(widest, 1000))
     elif name in ("round", "tojson") and max([widest, *numbers]) > 32:
         raise SecurityError(f"it gives {name} too large a setting")
     elif name == "sum" and any(isinstance(start, list | tuple) for start in arguments):
