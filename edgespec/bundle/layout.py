@@ -1,5 +1,7 @@
 """Which architectures a bundle can hold, and the tensors that each needs."""
 
+from collections.abc import Container
+
 from edgespec.bundle.manifest import BLOCK, Architecture, Precision
 from edgespec.errors import EdgespecError
 
@@ -52,6 +54,11 @@ def tensor_shapes(architecture: Architecture) -> dict[str, Shape]:
     for index in range(len(architecture.layers)):
         shapes |= {f"layers.{index}.{part}": shape for part, shape in layer.items()}
     return shapes | {"norm": (hidden,), "head": (architecture.vocabulary, hidden)}
+
+
+def head_name(tensor_names: Container[str]) -> str:
+    """The matrix that makes the logits."""
+    return next(name for name in (TRIMMED_HEAD, "head", "embedding") if name in tensor_names)
 
 
 def is_optional(name: str) -> bool:

@@ -34,7 +34,7 @@ def _cache_inputs(graph: GraphBuilder, a: Architecture, layer: int) -> list[ir.V
 
 
 class FusedAttention:
-    """The new rows take the last of the mask's slots. Cache outputs may share the inputs' memory."""
+    """The new rows take the last of the mask's slots. Cache outputs may alias the inputs."""
 
     def __init__(self, graph: GraphBuilder, architecture: Architecture, mask: ir.Value) -> None:
         self._graph, self._architecture = graph, architecture

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from edgespec.bundle import graph_names as names
-from edgespec.bundle.layout import TRIMMED_HEAD
+from edgespec.bundle.layout import head_name
 from edgespec.bundle.manifest import Architecture, StoredModel
 from edgespec.export.onnx_attention import FusedAttention, PlainAttention, rotary_angles, soft_cap
 from edgespec.export.onnx_builder import GraphBuilder
@@ -53,7 +53,7 @@ class _Decoder:
             x = graph.op("Add", x, self._attend(x, layer))
             x = graph.op("Add", x, self._feed_forward(x, f"layers.{layer}."))
         x = self._norm(graph.op("Gather", x, self._logit_rows, axis=1), "norm")
-        head = next(name for name in (TRIMMED_HEAD, "head", "embedding") if graph.has(name))
+        head = head_name(self._model.tensors)
         logits = soft_cap(graph, self._linear(x, head), a.logit_softcap)
         logits = graph.op("Squeeze", logits, graph.integers([0]))
         graph.output(logits, names.LOGITS, ["outputs", self._model.tensors[head].shape[0]])
@@ -95,7 +95,7 @@ class _Decoder:
         return graph.op("Add", y, graph.stored(f"{name}_bias")) if graph.has(f"{name}_bias") else y
 
     def _norm(self, x: ir.Value, name: str) -> ir.Value:
-        """The named norm, if the model has it, spelt as ONNX Runtime expects in order to fuse it."""
+        """The named norm, if the model has it, in the spelling that ONNX Runtime fuses."""
         graph, op = self._graph, self._graph.op
         if not graph.has(name):
             return x

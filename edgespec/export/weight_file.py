@@ -8,7 +8,14 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.bundle.layout import ALIGNMENT, MATRIX_PRECISIONS, TRIMMED_HEAD, Shape, tensor_shapes
+from edgespec.bundle.layout import (
+    ALIGNMENT,
+    MATRIX_PRECISIONS,
+    TRIMMED_HEAD,
+    Shape,
+    head_name,
+    tensor_shapes,
+)
 from edgespec.bundle.manifest import Architecture, Precision, Tensor
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.quant import grid
@@ -56,12 +63,12 @@ def place_tensors(
     chosen = {name: precision for name, shape in shapes.items() if len(shape) == 2}
     if trimmed_rows is not None:
         shapes[TRIMMED_HEAD] = (trimmed_rows, source.architecture.hidden)
-        chosen[TRIMMED_HEAD] = precisions.get(_head_name(source), precision)
+        chosen[TRIMMED_HEAD] = precisions.get(head_name(source.tensor_names), precision)
     if unknown := precisions.keys() - chosen.keys():
         raise UsageError(f"{source.name} has no matrix named {min(unknown)}")
     chosen |= precisions
-    if unknown := set(chosen.values()).difference(MATRIX_PRECISIONS):
-        raise UsageError(f"weights can be {', '.join(MATRIX_PRECISIONS)}, not {min(unknown)}")
+    if unfit := set(chosen.values()).difference(MATRIX_PRECISIONS):
+        raise UsageError(f"weights can be {', '.join(MATRIX_PRECISIONS)}, not {min(unfit)}")
 
     tensors, end = {}, 0
     for name, shape in shapes.items():
@@ -81,7 +88,7 @@ def write_weights(
     def read(name: str, rows: slice) -> NDArray[np.float32]:
         if name != TRIMMED_HEAD:
             return source.read(name, rows)
-        head = _head_name(source)
+        head = head_name(source.tensor_names)
         return np.concatenate([source.read(head, slice(i, i + 1)) for i in trimmed_ids[rows]])
 
     done, total = 0, sum(tensor.nbytes for tensor in tensors.values())
@@ -115,10 +122,6 @@ def _encode(
     if not largest <= np.finfo(np.float16).max:
         raise EdgespecError(f"{name}: a weight of {largest:g} does not fit f16")
     return [(tensor.offset, tensor.value_bytes, weights.astype(np.float16))]
-
-
-def _head_name(source: WeightSource) -> str:
-    return "head" if "head" in source.tensor_names else "embedding"
 
 
 def _place(precision: Precision, shape: Shape, offset: int) -> Tensor:

@@ -1,0 +1,176 @@
+"""ONNX Runtime's execution providers: their names, their options, and sessions on them."""
+
+import contextlib
+import importlib
+import importlib.util
+import platform
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from edgespec.errors import EdgespecError, UsageError
+
+_FATAL_ONLY = 4  # ONNX Runtime's log level; what goes wrong is raised as well
+_PRODUCTS = ("MatMulNBits", "MatMul", "FusedMatMul", "Gemm")
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str  # ONNX Runtime's own
+    source: str  # what to install
+    plugin: str | None = None  # the module of a package that adds it to any ONNX Runtime
+    options: Mapping[str, str] = field(default_factory=dict)
+    fixed_rows: int | None = None  # it compiles for fixed shapes, so every pass has this many rows
+    memory_patterns: bool = True
+    wants_original_graph: bool = False  # it has its own optimiser, which our fusions would hinder
+    threads_option: str | None = None  # it has its own thread pool
+
+
+CPU = Provider("CPUExecutionProvider", "onnxruntime")
+# Away from a Snapdragon, the HTP library simulates one and must be told which.
+_SIMULATED_HTP = {"soc_model": "60", "htp_arch": "73"} if platform.machine() == "x86_64" else {}
+
+PROVIDERS: Mapping[str, Provider] = {
+    "cpu": CPU,
+    "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu"),
+    "directml": Provider("DmlExecutionProvider", "onnxruntime-directml", memory_patterns=False),
+    "coreml": Provider(
+        "CoreMLExecutionProvider", "onnxruntime on macOS", options={"ModelFormat": "MLProgram"}
+    ),
+    "webgpu": Provider("WebGpuExecutionProvider", "onnxruntime-ep-webgpu", "onnxruntime_ep_webgpu"),
+    "openvino": Provider(
+        "OpenVINOExecutionProvider", "onnxruntime-openvino", wants_original_graph=True
+    ),
+    "qnn": Provider(
+        "QNNExecutionProvider",
+        "onnxruntime-qnn",
+        "onnxruntime_qnn",
+        {"backend_type": "htp", **_SIMULATED_HTP},
+        fixed_rows=16,
+    ),
+    "nnapi": Provider("NnapiExecutionProvider", "an Android build of onnxruntime", fixed_rows=16),
+    "xnnpack": Provider(
+        "XnnpackExecutionProvider",
+        "a build of onnxruntime with XNNPACK",
+        threads_option="intra_op_num_threads",
+    ),
+}
+
+
+def onnxruntime() -> Any:
+    try:
+        return importlib.import_module("onnxruntime")
+    except ImportError as error:
+        raise EdgespecError(f"the onnx backend needs onnxruntime: {error}") from error
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    """ONNX Runtime's errors share no base class but Exception."""
+    try:
+        yield
+    except EdgespecError:
+        raise
+    except Exception as error:
+        raise EdgespecError(f"{action}: {' '.join(str(error).split()):.500}") from error
+
+
+def available_providers() -> list[str]:
+    """The short names of those that are installed. A plugin may still find no device."""
+    built_in = onnxruntime().get_available_providers()
+    return [name for name, p in PROVIDERS.items() if p.name in built_in or _has_plugin(p)]
+
+
+def find_provider(request: str | None) -> Provider:
+    """`request` is a short name or ONNX Runtime's own, then perhaps `:option=value,...`."""
+    if request is None:
+        return CPU
+    name, _, listed = request.partition(":")
+    runtime = onnxruntime()
+    names = [*runtime.get_all_providers(), *runtime.get_available_providers()]
+    known = {own.lower(): Provider(own, "a build of onnxruntime that has it") for own in names}
+    known |= {provider.name.lower(): provider for provider in PROVIDERS.values()} | dict(PROVIDERS)
+    provider = known.get(name.lower())
+    if provider is None:
+        raise UsageError(f"unknown provider {name!r}; choose from {', '.join(PROVIDERS)}")
+    options = [option.partition("=") for option in listed.split(",") if listed]
+    if not all(key and value for key, _, value in options):
+        raise UsageError(
+            f"provider options are written {name}:option=value,... and not {request!r}"
+        )
+    if provider.name not in runtime.get_available_providers() and not _has_plugin(provider):
+        raise EdgespecError(
+            f"provider {name} is not installed: it needs {provider.source}. "
+            f"Installed: {', '.join(available_providers())}"
+        )
+    return replace(provider, options={**provider.options, **{k: v for k, _, v in options}})
+
+
+def open_session(
+    graph: Path, provider: Provider, threads: int, dimensions: Mapping[str, int] | None = None
+) -> Any:
+    """A session that never falls back silently. `dimensions` fixes the graph's named sizes."""
+    runtime = onnxruntime()
+    settings, options = runtime.SessionOptions(), dict(provider.options)
+    settings.log_severity_level = _FATAL_ONLY
+    settings.intra_op_num_threads = threads
+    settings.enable_mem_pattern = provider.memory_patterns
+    # Otherwise the draft's threads spin while the target's work.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if provider.wants_original_graph:
+        settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if provider.threads_option:
+        options.setdefault(provider.threads_option, str(threads))
+        settings.intra_op_num_threads = 1
+    for name, size in (dimensions or {}).items():
+        settings.add_free_dimension_override_by_name(name, size)
+
+    with explained(f"{provider.name} cannot load {graph}"):
+        built_in = None
+        if _has_plugin(provider):
+            settings.add_provider_for_devices([_plugin_device(provider)], options)
+        else:
+            built_in = [(provider.name, options)]
+        session = runtime.InferenceSession(graph, settings, built_in, enable_fallback=False)
+    if provider.name not in session.get_providers():
+        raise EdgespecError(f"{provider.name} did not start: its driver or libraries are missing")
+    return session
+
+
+def node_placement(session: Any, provider: Provider) -> dict[str, int]:
+    """How many nodes each provider took. The one that was asked for must have real work."""
+    if not hasattr(session, "get_provider_graph_assignment_info"):
+        raise EdgespecError(f"checking that {provider.name} takes work needs onnxruntime 1.24")
+    nodes = [
+        (part.ep_name, node.op_type)
+        for part in session.get_provider_graph_assignment_info()
+        for node in part.get_nodes()
+    ]
+    if not any(owner == provider.name and operator in _PRODUCTS for owner, operator in nodes):
+        raise EdgespecError(
+            f"{provider.name} took none of the model's matrix products, so it would run on the "
+            "CPU: the provider has no device here, or does not support these weights"
+        )
+    return dict(Counter(owner for owner, _ in nodes))
+
+
+def _has_plugin(provider: Provider) -> bool:
+    return provider.plugin is not None and importlib.util.find_spec(provider.plugin) is not None
+
+
+def _plugin_device(provider: Provider) -> Any:
+    runtime = onnxruntime()
+
+    def devices() -> list[Any]:
+        return [device for device in runtime.get_ep_devices() if device.ep_name == provider.name]
+
+    if not devices() and provider.plugin:
+        library = importlib.import_module(provider.plugin).get_library_path()
+        runtime.register_execution_provider_library(provider.name, library)
+        if not devices():
+            runtime.unregister_execution_provider_library(provider.name)
+            raise EdgespecError(f"{provider.name} is installed, but found no device")
+    return devices()[0]
