@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from edgespec.errors import EdgespecError
 from edgespec.export.checkpoint import open_checkpoint
 from edgespec.report.engine import Method, Timing
 from edgespec.report.peers.contract import PeerAbsent, PeerSetup
@@ -19,15 +20,16 @@ from edgespec.report.peers.idle import wait_until_idle
 
 Options = dict[str, int | bool]  # for GeneratorParams.set_speculative_options
 
+# Each further row costs its kernels a good part of a pass, so short guesses can win.
 _DRAFTING: tuple[tuple[str, Options], ...] = (
+    ("int8", {"max_draft_tokens": 1}),
     ("int8", {"max_draft_tokens": 3}),
-    ("int8", {"min_adaptive_k": 2, "cooldown": True}),
-    ("int4", {"max_draft_tokens": 3}),
-    ("int4", {"min_adaptive_k": 1, "cooldown": True}),
+    ("int8", {"min_adaptive_k": 2}),
+    ("int4", {"max_draft_tokens": 2}),
 )
 # An ngram_size of n matches the last n - 1 tokens.
 _LOOKUPS: tuple[Options, ...] = (
-    {"ngram_size": 2, "max_draft_tokens": 3, "ngram_chained_lookup": True},
+    {"ngram_size": 2, "min_adaptive_k": 1, "ngram_chained_lookup": True},
     {"ngram_size": 3, "max_draft_tokens": 3, "ngram_chained_lookup": True},
     {"ngram_size": 4, "max_draft_tokens": 7, "ngram_chained_lookup": True},
     {"ngram_size": 3, "min_adaptive_k": 2, "ngram_chained_lookup": True},
@@ -105,6 +107,8 @@ class GenaiPeer:
         self, draft: str | None, options: Options, prompt: Sequence[int], max_tokens: int
     ) -> Timing:
         room = self._setup.answer_room(prompt, max_tokens)
+        if not self._models:
+            raise EdgespecError(f"{self.name} was used after closing")
         if draft not in self._models:
             self._models[draft] = self._load(draft)
         parameters = self._genai.GeneratorParams(self._models[draft])

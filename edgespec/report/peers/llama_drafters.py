@@ -121,7 +121,8 @@ class NgramCache:
         for n, sightings, percentage in self._RULES:
             counts = self._successors.get(tuple(tail[-n:])) if len(tail) >= n else None
             if counts:
-                token, count = counts.most_common(1)[0]
-                if counts.total() >= sightings and 100 * count >= percentage * counts.total():
+                token = max(reversed(counts), key=counts.__getitem__)  # the newer of two equals
+                total = counts.total()
+                if total >= sightings and 100 * counts[token] >= percentage * total:
                     return token
         return None
