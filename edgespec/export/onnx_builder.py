@@ -105,7 +105,7 @@ class GraphBuilder:
         (rows, columns), bits = tensor.shape, BITS[tensor.precision]
         # A second view of the same bytes, as a tied head needs them in another shape.
         shape = (rows, columns * bits // 8)
-        return self.op(
+        found = self.op(
             f"{CONTRIB}.GatherBlockQuantized",
             self._external(f"{name}.rows", ir.DataType.UINT8, shape, tensor.offset),
             ids,
@@ -115,6 +115,9 @@ class GraphBuilder:
             gather_axis=0,
             quantize_axis=1,
         )
+        # Level 0 times a negative scale is -0.0, of which QNN's norm makes nonsense. This clears
+        # the sign and changes no other value. Adding a true zero would be optimised away.
+        return self.op("Add", found, self.floats(1e-30))
 
     def _scales(self, name: str, offset: int) -> ir.Value:
         rows, columns = self._model.tensors[name].shape
