@@ -1,0 +1,67 @@
+import dataclasses
+
+import numpy as np
+import onnxruntime
+import pytest
+import tiny_models
+
+from edgespec.errors import EdgespecError, UsageError
+from edgespec.runtime.backends.onnx import OnnxBackend, check_agreement
+from edgespec.runtime.backends.onnx_providers import CPU, available_providers, find_provider
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    checkpoint = tiny_models.write_tiny_checkpoint(tmp_path_factory.mktemp("in"), family="gemma3")
+    return tiny_models.write_bundle(checkpoint, tmp_path_factory.mktemp("bundle"), "int4")
+
+
+def load(bundle, **options):
+    return OnnxBackend(bundle, bundle.manifest.target, threads=1, context=64, **options)
+
+
+def test_names_and_options():
+    assert find_provider("CPU") == find_provider("CPUExecutionProvider") == CPU
+    assert find_provider("cpu:a=1,b=x") == dataclasses.replace(CPU, options={"a": "1", "b": "x"})
+    with pytest.raises(UsageError, match="option=value"):
+        find_provider("cpu:a")
+    with pytest.raises(UsageError, match="'tpu'; choose from cpu, cuda"):
+        find_provider("tpu")
+
+
+def test_an_absent_provider_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU.name])
+    with pytest.raises(EdgespecError, match=r"needs onnxruntime-gpu\. Installed: cpu"):
+        find_provider("cuda")
+
+
+@pytest.mark.skipif(
+    "AzureExecutionProvider" not in onnxruntime.get_available_providers(),
+    reason="needs a provider that has no operators",
+)
+def test_a_provider_that_takes_no_work_is_refused(bundle):
+    with pytest.raises(EdgespecError, match="took none"):
+        load(bundle, provider="AzureExecutionProvider")
+
+
+def test_a_backend_that_reads_a_tree_as_a_chain_is_refused(bundle, monkeypatch):
+    reference, suspect = load(bundle, graph="plain"), load(bundle, graph="plain")
+    check_agreement(suspect, reference, 320, "suspect")
+    assert suspect.length == 0
+
+    forward, commit = suspect.forward, suspect.commit
+    monkeypatch.setattr(suspect, "forward", lambda t, _, n: forward(t, range(-1, len(t) - 1), n))
+    monkeypatch.setattr(suspect, "commit", lambda path: commit(range(len(path))))
+    with pytest.raises(EdgespecError, match="suspect gives wrong logits"):
+        check_agreement(suspect, reference, 320, "suspect")
+
+
+@pytest.mark.parametrize("provider", ["cuda", "openvino", "qnn", "webgpu"])
+def test_an_installed_provider_takes_the_work_and_agrees_with_the_cpu(bundle, provider):
+    if provider not in available_providers():
+        pytest.skip(f"{provider} is not installed")
+    backend, reference = load(bundle, provider=provider), load(bundle, graph="plain")
+    assert backend.placement[backend.provider] > backend.placement.get(CPU.name, 0)
+    tree = (range(100, 133), [node // 2 - 1 for node in range(33)], 20)
+    expected = reference.forward(*tree)
+    assert np.std(backend.forward(*tree) - expected) < 0.03 * expected.std()
