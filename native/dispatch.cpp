@@ -1,0 +1,58 @@
+#include "dispatch.h"
+
+#if defined(EDGESPEC_HAS_AVX2) && !defined(EDGESPEC_EMULATE_X86)
+#include <cpuid.h>
+#endif
+
+namespace edgespec {
+
+extern const Kernels kScalar, kAvx2, kAvxVnni, kAvx512Vnni;
+
+namespace {
+
+struct Features {
+  bool avx2 = false, avxvnni = false, avx512vnni = false;
+};
+
+#if defined(EDGESPEC_EMULATE_X86)
+Features detect() { return {true, true, true}; }
+#elif defined(EDGESPEC_HAS_AVX2)
+bool has(unsigned word, unsigned bits) { return (word & bits) == bits; }
+
+Features detect() {
+  Features features;
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C))
+    return features;
+  unsigned saved_state;  // the registers that the operating system preserves
+  __asm__("xgetbv" : "=a"(saved_state), "=d"(d) : "c"(0));
+  if (!has(saved_state, 0x6) || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return features;
+  features.avx2 = has(b, bit_AVX2);
+  features.avx512vnni = has(saved_state, 0xe6) && has(c, bit_AVX512VNNI) &&
+                        has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  features.avxvnni =
+      features.avx2 && a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, 1u << 4);
+  return features;
+}
+#else
+Features detect() { return {}; }
+#endif
+
+}  // namespace
+
+std::vector<const Kernels*> supported_kernels() {
+  [[maybe_unused]] const Features features = detect();
+  std::vector<const Kernels*> sets{&kScalar};
+#ifdef EDGESPEC_HAS_AVX2
+  if (features.avx2) sets.push_back(&kAvx2);
+#endif
+#ifdef EDGESPEC_HAS_AVXVNNI
+  if (features.avxvnni) sets.push_back(&kAvxVnni);
+#endif
+#ifdef EDGESPEC_HAS_AVX512VNNI
+  if (features.avx512vnni) sets.push_back(&kAvx512Vnni);
+#endif
+  return sets;
+}
+
+}  // namespace edgespec

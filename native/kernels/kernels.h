@@ -1,0 +1,89 @@
+// What one instruction set provides. Every set returns the very same bits as the scalar one.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace edgespec {
+
+constexpr int kBlock = 32;        // inputs that share a scale
+constexpr int kPanel = 32;        // output channels that are packed side by side
+constexpr int kPage = 64;         // cache slots that are allocated together
+constexpr int kMaxHeadDim = 256;
+constexpr int kMaxQueries = 16;   // queries that share one sweep over a head's cache
+constexpr int kMaxTop = 32;
+
+struct ActivationBlock {
+  int8_t values[kBlock];
+  float scale;
+  int32_t offset;  // -8 * sum(values): undoes the zero point of 4-bit weights
+};
+
+// One panel of weights times some rows.
+//
+// An integer panel is a run of blocks. A block is 32 float16 scales, then two tiles of 16 channels.
+// A tile is 64-byte lines that hold four consecutive inputs for each channel; at 4 bits a line's
+// high nibbles hold the next four. A float16 panel is [input][channel].
+struct Product {
+  const uint8_t* panel;
+  int bits;
+  int blocks;
+  int rows;
+  const ActivationBlock* quantized;  // [blocks][rows], for integer panels
+  const float* values;               // [rows][blocks * kBlock], for float16 panels
+  float* out;                        // [rows][kPanel]
+};
+
+// The keys or the values of one layer at one precision.
+//
+// A page holds, for each head, 64 float16 scales (below 16 bits) and then strips of 64 numbers.
+// A key strip is one dimension of all slots; a value strip is 64 dimensions of one slot.
+struct PageTable {
+  uint8_t* const* pages;
+  int bits;
+  size_t head_bytes;
+};
+
+struct Query {
+  const float* vector;  // [head_dim], already scaled
+  float* out;           // [head_dim]
+  int first;            // the earliest position in its window
+  int precise_page;     // pages from here on, and page 0, are read from the precise tables
+  const int* path;      // pending slots from the root down to the query itself
+  int depth;
+};
+
+struct Attention {
+  PageTable keys, values, precise_keys, precise_values;
+  int head;
+  int head_dim;
+  int committed;
+  float softcap;
+  const Query* queries;
+  int count;
+  float* scores;  // scratch, [kMaxQueries][stride]
+  size_t stride;
+};
+
+struct Kernels {
+  const char* name;
+  void (*multiply)(const Product&);
+  void (*attend)(const Attention&);
+  // Blocks land `stride` apart.
+  void (*quantize)(const float* x, int blocks, ActivationBlock* out, size_t stride);
+  float (*inverse_rms)(const float* x, int n, float epsilon);
+  void (*normalize)(const float* x, float factor, const float* weight, int n, float* out);
+  // out = activation(gate) * up, over one panel's width.
+  void (*gate)(const float* gate, const float* up, bool gelu, float* out);
+  void (*softcap)(float* x, int n, float cap);  // n is a multiple of 16
+  void (*turn)(float* head, const float* cosines, const float* sines, int pairs);
+  // An orthogonal rotation that spreads outliers, and is its own inverse.
+  void (*hadamard)(float* head, int head_dim);
+  void (*store_key)(const float* head, int head_dim, int bits, uint8_t* page, int slot);
+  void (*store_value)(const float* head, int head_dim, int bits, uint8_t* page, int slot);
+  // The k likeliest tokens in order, lower ids first among equals, with log-probabilities.
+  void (*top)(const float* logits, int n, int k, int32_t* ids, float* logprobs);
+  float (*read)(const uint8_t* bytes, size_t n);  // streams memory, to measure bandwidth
+};
+
+}  // namespace edgespec

@@ -1,0 +1,61 @@
+// The operations of lanes_scalar.h on 256-bit registers.
+#pragma once
+
+#include "layout.h"
+#include "x86.h"
+
+namespace edgespec {
+namespace {
+
+using Lanes = __m256;
+constexpr int kLanes = 8;
+constexpr int kQueryTile = 3;
+
+EDGESPEC_INLINE Lanes splat(float x) { return _mm256_set1_ps(x); }
+EDGESPEC_INLINE Lanes load(const float* p) { return _mm256_loadu_ps(p); }
+EDGESPEC_INLINE void store(float* p, Lanes x) { _mm256_storeu_ps(p, x); }
+EDGESPEC_INLINE Lanes fused(Lanes a, Lanes b, Lanes c) { return _mm256_fmadd_ps(a, b, c); }
+EDGESPEC_INLINE Lanes maximum(Lanes a, Lanes b) { return _mm256_max_ps(a, b); }
+EDGESPEC_INLINE Lanes minimum(Lanes a, Lanes b) { return _mm256_min_ps(a, b); }
+EDGESPEC_INLINE Lanes where_greater(Lanes a, Lanes b, Lanes x) {
+  return _mm256_and_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ), x);
+}
+EDGESPEC_INLINE Lanes shift_to_exponent(Lanes x) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(x), 23));
+}
+template <int Distance> EDGESPEC_INLINE Lanes swapped(Lanes x) {
+  if constexpr (Distance == 1) return _mm256_permute_ps(x, 0xb1);
+  else if constexpr (Distance == 2) return _mm256_permute_ps(x, 0x4e);
+  else return _mm256_permute2f128_ps(x, x, 1);
+}
+EDGESPEC_INLINE float first_lane(Lanes x) { return x[0]; }
+
+EDGESPEC_INLINE Lanes load_half(const uint8_t* p) { return _mm256_cvtph_ps(read_as<__m128i>(p)); }
+EDGESPEC_INLINE void store_half(uint16_t* p, Lanes x) {
+  const __m128i halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+  std::memcpy(p, &halves, 16);
+}
+EDGESPEC_INLINE __m128i load_eight_bytes(const uint8_t* p) {
+  return _mm_loadl_epi64(reinterpret_cast<const __m128i*>(p));
+}
+EDGESPEC_INLINE Lanes load_int8(const uint8_t* p) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_eight_bytes(p)));
+}
+EDGESPEC_INLINE void store_int8(int8_t* p, Lanes x) {
+  const __m256i whole = _mm256_cvtps_epi32(x);
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+  const __m128i bytes = _mm_packs_epi16(words, words);
+  std::memcpy(p, &bytes, 8);
+}
+EDGESPEC_INLINE Lanes load_level(const uint8_t* p, bool high) {
+  // The low three bits of a code pick the magnitude, and the fourth is the sign.
+  const __m256i bytes = _mm256_cvtepu8_epi32(load_eight_bytes(p));
+  const __m256i codes = high ? _mm256_srli_epi32(bytes, 4) : bytes;
+  const Lanes magnitudes = load_int8(reinterpret_cast<const uint8_t*>(kLevels));
+  const Lanes sign = _mm256_and_ps(_mm256_castsi256_ps(_mm256_slli_epi32(codes, 28)), splat(-0.0f));
+  return _mm256_xor_ps(_mm256_permutevar8x32_ps(magnitudes, codes), sign);
+}
+
+}  // namespace
+}  // namespace edgespec

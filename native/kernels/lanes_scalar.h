@@ -1,0 +1,41 @@
+// The float operations that the shared kernels are written in, one lane at a time.
+// Each lanes_*.h provides these same names for its own register width.
+#pragma once
+
+#include "layout.h"
+
+namespace edgespec {
+namespace {
+
+using Lanes = float;
+constexpr int kLanes = 1;
+constexpr int kQueryTile = 2;  // queries whose sums fit the registers, four registers each
+
+EDGESPEC_INLINE Lanes splat(float x) { return x; }
+EDGESPEC_INLINE Lanes load(const float* p) { return *p; }
+EDGESPEC_INLINE void store(float* p, Lanes x) { *p = x; }
+EDGESPEC_INLINE Lanes fused(Lanes a, Lanes b, Lanes c) { return __builtin_fmaf(a, b, c); }
+EDGESPEC_INLINE Lanes maximum(Lanes a, Lanes b) { return a > b ? a : b; }
+EDGESPEC_INLINE Lanes minimum(Lanes a, Lanes b) { return a < b ? a : b; }
+// x where a > b, and zero elsewhere.
+EDGESPEC_INLINE Lanes where_greater(Lanes a, Lanes b, Lanes x) { return a > b ? x : 0.0f; }
+// Moves the low bits of the mantissa into the exponent.
+EDGESPEC_INLINE Lanes shift_to_exponent(Lanes x) {
+  const uint32_t bits = read_as<uint32_t>(&x) << 23;
+  return read_as<float>(&bits);
+}
+// Lane i takes lane i ^ Distance.
+template <int Distance> EDGESPEC_INLINE Lanes swapped(Lanes x) { return x; }
+EDGESPEC_INLINE float first_lane(Lanes x) { return x; }
+
+EDGESPEC_INLINE Lanes load_half(const uint8_t* p) { return half_to_float(read_as<uint16_t>(p)); }
+EDGESPEC_INLINE void store_half(uint16_t* p, Lanes x) { *p = float_to_half(x); }
+EDGESPEC_INLINE Lanes load_int8(const uint8_t* p) { return float(int8_t(*p)); }
+// x holds whole numbers from -127 to 127.
+EDGESPEC_INLINE void store_int8(int8_t* p, Lanes x) { *p = int8_t(x); }
+EDGESPEC_INLINE Lanes load_level(const uint8_t* p, bool high) {
+  return float(kLevels[high ? *p >> 4 : *p & 15]);
+}
+
+}  // namespace
+}  // namespace edgespec

@@ -1,0 +1,84 @@
+// Sizes and element access for the packed layouts of kernels.h.
+//
+// All of it is static: files built for different instruction sets include this, and the linker
+// must never hand one file's copy to another.
+#pragma once
+
+#include <cstring>
+
+#include "kernels.h"
+
+#define EDGESPEC_INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+#define EDGESPEC_UNROLL _Pragma("unroll")
+#else
+#define EDGESPEC_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace edgespec {
+
+constexpr int kLine = 64;
+constexpr int kStrip = 64;
+constexpr int kScaleBytes = 2 * kPanel;
+
+// A 4-bit cache entry indexes these levels: Lloyd-Max for the near-normal rotated values.
+alignas(16) static const int8_t kLevels[16] = {6,  18,  30,  43,  58,  74,  95,  126,
+                                               -6, -18, -30, -43, -58, -74, -95, -126};
+constexpr float kLevelUnit = 1.0f / 128;  // keeps cache scales in float16's normal range
+
+template <class T> EDGESPEC_INLINE constexpr T least(T a, T b) { return a < b ? a : b; }
+template <class T> EDGESPEC_INLINE constexpr T greatest(T a, T b) { return a > b ? a : b; }
+EDGESPEC_INLINE constexpr int divide_up(int n, int unit) { return (n + unit - 1) / unit; }
+
+EDGESPEC_INLINE constexpr size_t block_bytes(int bits) {
+  return (bits == 16 ? 0 : kScaleBytes) + size_t(kPanel) * kBlock * bits / 8;
+}
+EDGESPEC_INLINE constexpr size_t strip_bytes(int bits) { return size_t(kStrip) * bits / 8; }
+EDGESPEC_INLINE constexpr size_t page_scale_bytes(int bits) { return bits == 16 ? 0 : 2 * kPage; }
+
+template <class T> EDGESPEC_INLINE T read_as(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+// At 4 bits, byte i of a strip holds number i in its low half and number i + 32 in its high half.
+EDGESPEC_INLINE unsigned strip_get(const uint8_t* strip, int bits, int i) {
+  if (bits == 16) return read_as<uint16_t>(strip + 2 * i);
+  if (bits == 8) return strip[i];
+  return (strip[i % 32] >> (i / 32 * 4)) & 15u;
+}
+
+EDGESPEC_INLINE void strip_set(uint8_t* strip, int bits, int i, unsigned code) {
+  if (bits == 16) {
+    const auto half = uint16_t(code);
+    std::memcpy(strip + 2 * i, &half, 2);
+  } else if (bits == 8) {
+    strip[i] = uint8_t(code);
+  } else {
+    const int shift = i / 32 * 4;
+    strip[i % 32] = uint8_t((strip[i % 32] & ~(15u << shift)) | (code << shift));
+  }
+}
+
+static inline float half_to_float(uint16_t half) {
+  const uint32_t magnitude = uint32_t(half & 0x7fff) << 13;
+  // Multiplying moves the exponent to float32's bias, and gets subnormals right.
+  const float scaled = read_as<float>(&magnitude) * 0x1p112f;
+  uint32_t bits = read_as<uint32_t>(&scaled) | (uint32_t(half & 0x8000) << 16);
+  if ((half & 0x7c00) == 0x7c00) bits |= 0x7f800000;
+  return read_as<float>(&bits);
+}
+
+// Rounds to nearest even, as the hardware does. The value must be within float16's range.
+static inline uint16_t float_to_half(float value) {
+  const auto bits = read_as<uint32_t>(&value);
+  const uint32_t sign = (bits >> 16) & 0x8000, magnitude = bits & 0x7fffffff;
+  if (magnitude < 0x38800000) {
+    const float aligned = read_as<float>(&magnitude) + 0.5f;  // its last place is 2^-24
+    return uint16_t(sign | (read_as<uint32_t>(&aligned) - 0x3f000000));
+  }
+  return uint16_t(sign | ((magnitude - 0x38000000 + 0xfff + ((magnitude >> 13) & 1)) >> 13));
+}
+
+}  // namespace edgespec

@@ -1,0 +1,109 @@
+#include "pool.h"
+
+#include <chrono>
+#include <stdexcept>
+
+namespace edgespec {
+namespace {
+
+constexpr int kMaxThreads = 256;
+constexpr uint64_t kOpen = 1 << 16, kJob = kOpen << 1, kWorkers = kOpen - 1;
+// Longer than Python takes between two passes.
+constexpr std::chrono::milliseconds kSpinTime{2};
+constexpr int kSpinsBeforeYield = 512;
+
+void relax(int spins) {
+  if (spins % kSpinsBeforeYield == 0) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : threads_(threads) {
+  if (threads < 1 || threads > kMaxThreads)
+    throw std::invalid_argument("threads must be from 1 to 256");
+  runs_ = std::make_unique<Run[]>(threads);
+  try {
+    for (int thread = 1; thread < threads; ++thread)
+      workers_.emplace_back(&Pool::serve, this, thread);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
+  {
+    std::lock_guard<std::mutex> lock(sleep_mutex_);
+    stopping_ = true;
+    state_ += kJob;
+  }
+  wake_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void Pool::dispatch(int tasks, const void* closure, Call call) {
+  for (int thread = 0; thread < threads_; ++thread) {
+    runs_[thread].next.store(int(int64_t(tasks) * thread / threads_), std::memory_order_relaxed);
+    runs_[thread].end = int(int64_t(tasks) * (thread + 1) / threads_);
+  }
+  closure_ = closure;
+  call_ = call;
+  state_ += kJob + kOpen;
+  if (sleepers_ > 0) {
+    std::lock_guard<std::mutex> lock(sleep_mutex_);
+    wake_.notify_all();
+  }
+  take_tasks(0);
+  uint64_t state = state_ -= kOpen;
+  for (int spins = 1; state & kWorkers; ++spins, state = state_) relax(spins);
+}
+
+void Pool::take_tasks(int thread) {
+  const Call call = call_;
+  const void* closure = closure_;
+  for (int i = 0; i < threads_; ++i) {
+    Run& run = runs_[(thread + i) % threads_];
+    while (run.next.load(std::memory_order_relaxed) < run.end) {
+      const int task = run.next.fetch_add(1, std::memory_order_relaxed);
+      if (task < run.end) call(closure, task, thread);
+    }
+  }
+}
+
+uint64_t Pool::await_job_after(uint64_t job) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  for (int spins = 1;; ++spins) {
+    const uint64_t state = state_;
+    if (state / kJob != job) return state;
+    relax(spins);
+    if (spins % kSpinsBeforeYield == 0 && std::chrono::steady_clock::now() > deadline) break;
+  }
+  std::unique_lock<std::mutex> lock(sleep_mutex_);
+  ++sleepers_;
+  wake_.wait(lock, [&] { return state_ / kJob != job; });
+  --sleepers_;
+  return state_;
+}
+
+void Pool::serve(int thread) {
+  for (uint64_t job = 0;;) {
+    uint64_t state = await_job_after(job);
+    if (stopping_) return;
+    while ((state & kOpen) && !state_.compare_exchange_weak(state, state + 1)) {
+    }
+    job = state / kJob;
+    if (state & kOpen) {
+      take_tasks(thread);
+      --state_;
+    }
+  }
+}
+
+}  // namespace edgespec
