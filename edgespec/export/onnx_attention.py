@@ -1,7 +1,9 @@
 """Rotation and attention over a token tree, in fused operators and in plain ones."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from edgespec.bundle import graph_names as names
@@ -16,16 +18,18 @@ class Angles:
     sines: ir.Value
 
 
-def rotary_angles(graph: GraphBuilder, positions: ir.Value, rotary: Rotary) -> Angles:
-    """Computed for the rows at hand, as a table for a long context takes tens of megabytes."""
-    column = graph.reshape(graph.to_float(positions), -1, 1)
-    angles = graph.op("Mul", column, graph.floats(rotary.frequencies))
-    cosines, sines = (graph.scale(graph.op(name, angles), rotary.scale) for name in ("Cos", "Sin"))
-    return Angles(len(rotary.frequencies), cosines, sines)
-
-
 def soft_cap(graph: GraphBuilder, x: ir.Value, cap: float) -> ir.Value:
     return graph.scale(graph.op("Tanh", graph.scale(x, 1 / cap)), cap) if cap else x
+
+
+def _turn(
+    graph: GraphBuilder, x: ir.Value, y: ir.Value, cosines: ir.Value, sines: ir.Value
+) -> tuple[ir.Value, ir.Value]:
+    op = graph.op
+    return (
+        op("Sub", op("Mul", x, cosines), op("Mul", y, sines)),
+        op("Add", op("Mul", y, cosines), op("Mul", x, sines)),
+    )
 
 
 def _cache_inputs(graph: GraphBuilder, a: Architecture, layer: int) -> list[ir.Value]:
@@ -44,6 +48,14 @@ class FusedAttention:
         slots, int32 = graph.op("Shape", mask, start=3), int(ir.DataType.INT32)
         self._last_slot = graph.op("Cast", graph.op("Sub", slots, graph.integers(1)), to=int32)
         self._slots = graph.op("Cast", graph.op("Squeeze", slots), to=int32)
+
+    def angles(self, positions: ir.Value, rotary: Rotary) -> Angles:
+        """Computed for the rows at hand, as a table for a long context takes tens of megabytes."""
+        graph = self._graph
+        column = graph.reshape(graph.to_float(positions), -1, 1)
+        angles = graph.op("Mul", column, graph.floats(rotary.frequencies))
+        cosines, sines = (graph.scale(graph.op(f, angles), rotary.scale) for f in ("Cos", "Sin"))
+        return Angles(len(rotary.frequencies), cosines, sines)
 
     def rotate(self, x: ir.Value, heads: int, angles: Angles) -> ir.Value:
         return self._graph.op(
@@ -81,6 +93,23 @@ class PlainAttention:
     def __init__(self, graph: GraphBuilder, architecture: Architecture) -> None:
         self._graph, self._architecture = graph, architecture
 
+    def angles(self, positions: ir.Value, rotary: Rotary) -> Angles:
+        """The sum of a coarse and a fine angle, each from a small table.
+
+        Providers that compute in float16 cannot hold position * frequency itself.
+        """
+        graph, op = self._graph, self._graph.op
+        base = math.isqrt(self._architecture.context) + 1
+
+        def looked_up(digits: ir.Value, unit: int, scale: float) -> list[ir.Value]:
+            table = np.outer(np.arange(base) * unit, rotary.frequencies)
+            return [op("Gather", graph.floats(f(table) * scale), digits) for f in (np.cos, np.sin)]
+
+        coarse = op("Div", positions, graph.integers(base))
+        fine = op("Sub", positions, op("Mul", coarse, graph.integers(base)))
+        turned = _turn(graph, *looked_up(coarse, base, rotary.scale), *looked_up(fine, 1, 1))
+        return Angles(len(rotary.frequencies), *turned)
+
     def rotate(self, x: ir.Value, heads: int, angles: Angles) -> ir.Value:
         graph, head_dim, pairs = self._graph, self._architecture.head_dim, angles.pairs
         op = graph.op
@@ -90,10 +119,7 @@ class PlainAttention:
             len(sizes), "Split", by_head, graph.integers(sizes), axis=2
         )
         cosines, sines = (graph.reshape(t, -1, 1, pairs) for t in (angles.cosines, angles.sines))
-        turned = (
-            op("Sub", op("Mul", first, cosines), op("Mul", second, sines)),
-            op("Add", op("Mul", second, cosines), op("Mul", first, sines)),
-        )
+        turned = _turn(graph, first, second, cosines, sines)
         return graph.reshape(op("Concat", *turned, *still, axis=2), 1, -1, heads * head_dim)
 
     def attend(self, layer: int, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value) -> ir.Value:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from edgespec.bundle.manifest import BITS, BLOCK, StoredModel
 
@@ -53,7 +54,7 @@ class GraphBuilder:
         self._graph.append(node)
         return outputs
 
-    def floats(self, values: float | Sequence[float]) -> ir.Value:
+    def floats(self, values: ArrayLike) -> ir.Value:
         return self._constant(np.array(values, np.float32))
 
     def integers(self, values: int | Sequence[int]) -> ir.Value:

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from edgespec.bundle import graph_names as names
 from edgespec.bundle.layout import head_name
 from edgespec.bundle.manifest import Architecture, StoredModel
-from edgespec.export.onnx_attention import FusedAttention, PlainAttention, rotary_angles, soft_cap
+from edgespec.export.onnx_attention import FusedAttention, PlainAttention, soft_cap
 from edgespec.export.onnx_builder import GraphBuilder
 
 _FUSED_HEAD_MULTIPLE = 8  # GroupQueryAttention refuses other head sizes
@@ -38,12 +38,12 @@ class _Decoder:
             window: graph.input(names.mask(window), ir.DataType.FLOAT, [1, 1, "rows", "slots"])
             for window in sorted({layer.window for layer in a.layers})
         }
-        self._angles = [rotary_angles(graph, positions, rotary) for rotary in a.rotaries]
         self._attention = (
             FusedAttention(graph, a, self._masks[a.layers[0].window])
             if kind == names.FUSED
             else PlainAttention(graph, a)
         )
+        self._angles = [self._attention.angles(positions, rotary) for rotary in a.rotaries]
 
     def build(self) -> bytes:
         graph, a = self._graph, self._architecture

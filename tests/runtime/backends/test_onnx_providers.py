@@ -17,7 +17,7 @@ def bundle(tmp_path_factory):
 
 
 def load(bundle, **options):
-    return OnnxBackend(bundle, bundle.manifest.target, threads=1, context=64, **options)
+    return OnnxBackend(bundle, bundle.manifest.target, threads=1, context=512, **options)
 
 
 def test_names_and_options():
@@ -62,6 +62,10 @@ def test_an_installed_provider_takes_the_work_and_agrees_with_the_cpu(bundle, pr
         pytest.skip(f"{provider} is not installed")
     backend, reference = load(bundle, provider=provider), load(bundle, graph="plain")
     assert backend.placement[backend.provider] > backend.placement.get(CPU.name, 0)
+    # Far enough for the cache to grow, and for an angle in float16 to be wrong.
+    for side in (backend, reference):
+        side.forward([token % 320 for token in range(480)], range(-1, 479), 0)
+        side.commit(range(480))
     tree = (range(100, 133), [node // 2 - 1 for node in range(33)], 20)
     expected = reference.forward(*tree)
-    assert np.std(backend.forward(*tree) - expected) < 0.03 * expected.std()
+    assert np.std(backend.forward(*tree) - expected) < 0.02 * expected.std()
