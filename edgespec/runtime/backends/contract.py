@@ -1,7 +1,7 @@
 """What the decoding round needs from an engine."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,3 +39,11 @@ class Backend(Protocol):
         """Forget the pending tree, rewind to at most `length`, and return the length reached."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class TrimsHead(Protocol):
+    """A backend whose output head can be changed while it runs."""
+
+    def trim_head(self, keep: int, tokens: Sequence[int]) -> None:
+        """Keep the trimmed head's first rows and add these tokens'. No rows is the whole head."""

@@ -1,0 +1,43 @@
+"""The arguments and flags that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+_LOADING, _SAMPLING = "Loading", "Sampling"
+
+Source = Annotated[
+    str, Argument(metavar="MODEL", help="A bundle, a Hugging Face id or a checkpoint folder.")
+]
+Draft = Annotated[
+    str | None,
+    Option(metavar="MODEL", help="A small model with the same tokens.", rich_help_panel=_LOADING),
+]
+Backend = Annotated[str, Option(help="auto, native or onnx.", rich_help_panel=_LOADING)]
+Provider = Annotated[
+    str | None, Option(help="An ONNX Runtime provider, such as cuda.", rich_help_panel=_LOADING)
+]
+Threads = Annotated[
+    int | None, Option(help="By default, one a performance core.", rich_help_panel=_LOADING)
+]
+Context = Annotated[
+    int | None, Option(help="The most tokens in prompt and answer.", rich_help_panel=_LOADING)
+]
+Kv = Annotated[
+    str | None, Option(help="The cache's precision: f16, int8 or int4.", rich_help_panel=_LOADING)
+]
+
+Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
+MaxTokens = Annotated[int, Option(help="The most tokens in an answer.")]
+Stop = Annotated[list[str] | None, Option(help="End the answer before this text. Repeatable.")]
+Speculate = Annotated[str, Option(help="auto, off, or any of draft,suffix,recycle.")]
+JsonSchema = Annotated[
+    str | None, Option(metavar="SCHEMA", help="A JSON schema, or its file, for the answer.")
+]
+Temperature = Annotated[float, Option(help="0 is greedy.", rich_help_panel=_SAMPLING)]
+TopK = Annotated[int, Option(help="0 keeps all tokens.", rich_help_panel=_SAMPLING)]
+TopP = Annotated[float, Option(help="1 keeps all tokens.", rich_help_panel=_SAMPLING)]
+MinP = Annotated[float, Option(help="0 keeps all tokens.", rich_help_panel=_SAMPLING)]
+RepetitionPenalty = Annotated[float, Option(help="1 is none.", rich_help_panel=_SAMPLING)]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

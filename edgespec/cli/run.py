@@ -1,0 +1,55 @@
+"""edgespec run"""
+
+import sys
+from typing import Annotated
+
+from typer import Argument
+
+from edgespec.cli import options
+from edgespec.cli.inputs import read_piped_prompt, read_schema
+from edgespec.cli.terminal import open_model, speed_line
+from edgespec.runtime.settings import Keywords, Settings
+
+
+def run(
+    source: options.Source,
+    prompt: Annotated[str | None, Argument(help="By default, read from stdin.")] = None,
+    draft: options.Draft = None,
+    backend: options.Backend = "auto",
+    provider: options.Provider = None,
+    threads: options.Threads = None,
+    context: options.Context = None,
+    kv: options.Kv = None,
+    raw: options.Raw = False,
+    max_tokens: options.MaxTokens = 256,
+    stop: options.Stop = None,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    repetition_penalty: options.RepetitionPenalty = 1.0,
+    seed: options.Seed = None,
+    speculate: options.Speculate = "auto",
+    json_schema: options.JsonSchema = None,
+) -> None:
+    """Stream an answer to stdout, and its speed to stderr."""
+    keywords = Keywords(
+        raw=raw,
+        max_tokens=max_tokens,
+        stop=stop or (),
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        speculate=speculate,
+        json_schema=read_schema(json_schema),
+    )
+    Settings(**keywords)  # a bad flag should not wait for an export
+    text = read_piped_prompt() if prompt is None else prompt
+    with open_model(source, draft, backend, provider, threads, context, kv) as model:
+        for chunk in model.stream(text, **keywords):
+            print(chunk.text, end="\n" if chunk.result else "", flush=True)
+            if chunk.result:
+                print(speed_line(chunk.result.stats, model.backend), file=sys.stderr)

@@ -1,0 +1,98 @@
+"""Runs a bundle's weights through our own kernels. Results do not depend on batching."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from edgespec import _native
+from edgespec.bundle.manifest import BITS, Bundle, StoredModel
+from edgespec.bundle.reading import read_tensor
+from edgespec.errors import EdgespecError
+from edgespec.runtime.backends.contract import Logits
+
+_PANEL_ROWS = 32
+_SLAB_BYTES = 2 << 20  # read and packed at a time, so that the weights are in memory only once
+
+
+class NativeBackend:
+    name = "native"
+    prompt_rows = 32  # enough to hide the weights' reading, few enough for the L2 cache
+
+    def __init__(
+        self, bundle: Bundle, model: StoredModel, *, pool: _native.Pool, kernels: str, context: int
+    ) -> None:
+        self.context = context
+        self._vocabulary = self._head_rows = model.architecture.vocabulary
+        try:
+            self._decoder = _native.Decoder(pool, kernels, _shape(model, context))
+            for name in model.tensors:
+                if name != "trimmed_head":  # `trim_head` takes its rows from the whole head
+                    self._load(bundle, model, name)
+        except ValueError as error:
+            raise EdgespecError(f"cannot run {model.source}: {error}") from error
+        except MemoryError as error:
+            raise EdgespecError(f"{model.source} does not fit in this device's memory") from error
+
+    @property
+    def length(self) -> int:
+        return self._decoder.length
+
+    @property
+    def kv_bytes(self) -> int:
+        return self._decoder.kv_bytes
+
+    def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
+        logits = np.empty((outputs, self._head_rows), np.float32)
+        silent = len(tokens) - outputs
+        for start in range(0, len(tokens), _native.MAX_ROWS):
+            end = start + _native.MAX_ROWS
+            rows = logits[max(start - silent, 0) : max(end - silent, 0)]
+            self._decoder.forward(tokens[start:end], parents[start:end], rows)
+        return logits
+
+    def commit(self, path: Sequence[int]) -> None:
+        self._decoder.commit(path)
+
+    def truncate(self, length: int) -> int:
+        return self._decoder.truncate(length)
+
+    def trim_head(self, keep: int, tokens: Sequence[int]) -> None:
+        self._decoder.trim_head(keep, tokens)
+        self._head_rows = keep + len(tokens) or self._vocabulary
+
+    def close(self) -> None:
+        vars(self).pop("_decoder", None)
+
+    def _load(self, bundle: Bundle, model: StoredModel, name: str) -> None:
+        tensor = model.tensors[name]
+        if len(tensor.shape) == 1:
+            self._decoder.set_vector(name, read_tensor(bundle, model, name)[0])
+            return
+        panels = max(1, _SLAB_BYTES * tensor.shape[0] // (tensor.nbytes * _PANEL_ROWS))
+        for first in range(0, tensor.shape[0], panels * _PANEL_ROWS):
+            rows = slice(first, first + panels * _PANEL_ROWS)
+            values, scales = read_tensor(bundle, model, name, rows)
+            halves = np.empty(0, np.uint16) if scales is None else scales.view(np.uint16)
+            self._decoder.set_rows(name, first, values.view(np.uint8).ravel(), halves.ravel())
+
+
+def _shape(model: StoredModel, context: int) -> _native.Shape:
+    architecture, shape = model.architecture, _native.Shape()
+    for field in (
+        *("hidden", "ffn", "heads", "kv_heads", "head_dim", "vocabulary", "norm_epsilon"),
+        *("attention_scale", "embedding_scale", "attention_softcap", "logit_softcap"),
+    ):
+        setattr(shape, field, getattr(architecture, field))
+    shape.context = context
+    shape.gelu = architecture.activation == "gelu_tanh"
+    shape.rotaries = [_native.Rotary(r.frequencies, r.scale) for r in architecture.rotaries]
+    shape.layers = [
+        _native.LayerShape(layer.window, -1 if layer.rotary is None else layer.rotary, *bits)
+        for layer, bits in zip(architecture.layers, model.kv_bits, strict=True)
+    ]
+    shape.matrix_bits = {
+        name: BITS[tensor.precision]
+        for name, tensor in model.tensors.items()
+        if len(tensor.shape) == 2
+    }
+    return shape

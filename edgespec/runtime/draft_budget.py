@@ -1,0 +1,59 @@
+"""Decides when a pass of the draft model, or catching it up on the prompt, repays its time."""
+
+from edgespec.runtime.costs import PassCosts
+from edgespec.runtime.drafters.draft_model import DraftModel
+
+_UNKNOWN_AGREEMENT = 0.55
+_AGREEMENT_OF_FREE_DRAFTERS = 0.2  # a draft that does no better adds nothing
+_PRIOR_DOUBT = 4.0  # how much experience the starting estimate counts for
+_MEMORY = 0.98  # by round. As experience fades, a draft that was dropped gets another try.
+_RISKED_SHARE = 0.015  # of a request's time, on a draft that has yet to prove itself
+
+
+class DraftBudget:
+    """A tree's doubt is the chance that the target leaves it at a node that the draft has not seen.
+
+    The budget learns how many tokens a draft pass gains for each unit of doubt.
+    """
+
+    def __init__(self, draft: DraftModel) -> None:
+        self.costs = PassCosts()
+        self._draft = draft
+        agreement = _UNKNOWN_AGREEMENT if draft.agreement is None else draft.agreement
+        self._prior = 1.3 * max(agreement - _AGREEMENT_OF_FREE_DRAFTERS, 0)
+        self.reset()
+
+    def reset(self) -> None:
+        self._gained = self._doubted = 0.0
+        self._forgone = 0.0
+
+    def begin(self) -> None:
+        self._forgone = 0.0
+
+    def end_round(self) -> None:
+        self._gained *= _MEMORY
+        self._doubted *= _MEMORY
+
+    def record(self, doubt: float, gained_tokens: float) -> None:
+        self._doubted += doubt
+        self._gained += gained_tokens
+
+    def gain(self, doubt: float) -> float:
+        """Expected tokens."""
+        return doubt * (self._gained + self._prior * _PRIOR_DOUBT) / (self._doubted + _PRIOR_DOUBT)
+
+    def seconds_by_rows(self, context: int, target_seconds: list[float]) -> list[float]:
+        if self.costs.measured:
+            return self.costs.by_rows(context)
+        return [seconds * self._draft.relative_cost for seconds in target_seconds]
+
+    def repays_catching_up(
+        self, cost: float, gain: float, *, written: int, room: int, elapsed: float, saved: float
+    ) -> bool:
+        """`gain` is the seconds that the draft would save in this round, had it caught up."""
+        self._forgone += gain
+        if self._draft.agreement is None and cost > saved + _RISKED_SHARE * elapsed:
+            return False
+        # An answer's length is unknown, but one that has gone on tends to go on.
+        remaining = min(room, 40 + 3 * written)
+        return self._forgone / written * remaining > cost

@@ -1,0 +1,105 @@
+"""Chooses a token from logits.
+
+Sampling adds Gumbel noise keyed by (seed, position, token) and takes the largest. The choice at a
+position then depends on that position's logits alone, however they were reached.
+"""
+
+import hashlib
+import math
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.errors import EdgespecError
+from edgespec.runtime.backends.contract import Logits
+from edgespec.runtime.grammar import Grammar
+from edgespec.runtime.settings import Settings
+
+_MIXERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
+_UNIFORM_BITS = 23  # as many as float32 holds with half a step to spare
+_NOISE_SPAN = 20.0  # of such noise: a token further than this below the best cannot win
+_GREEDY_BELOW = 1e-6
+
+
+class Noise:
+    def __init__(self, seed: int | None) -> None:
+        self._seed = secrets.randbits(64) if seed is None else int(seed)
+
+    def of_many(self, position: int, tokens: NDArray[np.intp]) -> Logits:
+        first, second = self._keys(position)
+        x = tokens.astype(np.uint32) * np.uint32(_MIXERS[0]) + np.uint32(first)
+        x = (x ^ x >> 16) * np.uint32(_MIXERS[1]) + np.uint32(second)
+        x = (x ^ x >> 15) * np.uint32(_MIXERS[2])
+        uniform = ((x >> 32 - _UNIFORM_BITS).astype(np.float32) + 0.5) / 2**_UNIFORM_BITS
+        noise: Logits = -np.log(-np.log(uniform))
+        return noise
+
+    def of_few(self, position: int, tokens: Sequence[int]) -> list[float]:
+        """The same noise, without numpy's overhead, for drafters to look at."""
+        first, second = self._keys(position)
+        noise = []
+        for token in tokens:
+            x = (token * _MIXERS[0] + first) & 0xFFFFFFFF
+            x = ((x ^ x >> 16) * _MIXERS[1] + second) & 0xFFFFFFFF
+            x = (x ^ x >> 15) * _MIXERS[2] & 0xFFFFFFFF
+            noise.append(-math.log(-math.log(((x >> 32 - _UNIFORM_BITS) + 0.5) / 2**_UNIFORM_BITS)))
+        return noise
+
+    def _keys(self, position: int) -> tuple[int, int]:
+        digest = hashlib.blake2s(b"%d %d" % (self._seed, position), digest_size=8).digest()
+        return divmod(int.from_bytes(digest, "little"), 1 << 32)
+
+
+class Sampler:
+    """One answer's choices. Penalty, grammar, temperature, top-k, top-p and min-p, in that order."""
+
+    def __init__(self, settings: Settings, prompt: Sequence[int], grammar: Grammar | None) -> None:
+        self.grammar = grammar
+        self.temperature = float(settings.temperature)
+        self.noise = Noise(settings.seed) if self.temperature >= _GREEDY_BELOW else None
+        self._settings = settings
+        self._position = len(prompt)
+        self._seen = set(prompt) if settings.repetition_penalty != 1 else None
+
+    def choose(self, logits: Logits) -> int:
+        """The next token, which then counts as part of the answer."""
+        if self._seen is not None:
+            seen, penalty = list(self._seen), np.float32(self._settings.repetition_penalty)
+            logits, values = logits.copy(), logits[seen]
+            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+        if self.grammar:
+            logits = np.where(self.grammar.allowed(), logits, np.float32(-np.inf))
+        token = int(logits.argmax())
+        if not math.isfinite(logits[token]):
+            raise EdgespecError("the model's output is not finite; `edgespec inspect` checks it")
+        if self.noise:
+            token = self._sample(logits, float(logits[token]), self.noise)
+        self._position += 1
+        if self._seen is not None:
+            self._seen.add(token)
+        if self.grammar:
+            self.grammar.advance(token)
+        return token
+
+    def _sample(self, logits: Logits, largest: float, noise: Noise) -> int:
+        top_k, top_p, min_p = self._settings.top_k, self._settings.top_p, self._settings.min_p
+        tokens = np.flatnonzero(logits >= largest - _NOISE_SPAN * self.temperature)
+        if 0 < top_k < len(tokens):
+            values = logits[tokens]
+            tokens = tokens[values >= np.partition(values, -top_k)[-top_k]]
+            tokens = tokens[np.argsort(-logits[tokens], kind="stable")[:top_k]]
+        scaled = (logits[tokens] - largest) / self.temperature
+        scores = scaled + noise.of_many(self._position, tokens)
+        if min_p > 0:
+            scores[scaled < math.log(min_p)] = -np.inf
+        best = scores.argmax()
+        if top_p < 1:
+            # Testing only the winner for a place in the nucleus saves sorting the vocabulary.
+            weights = np.exp(scaled)
+            nucleus = top_p * weights.sum()
+            while scaled[best] < 0 and (weights * (scaled > scaled[best])).sum() >= nucleus:
+                scores[scaled <= scaled[best]] = -np.inf
+                best = scores.argmax()
+        return int(tokens[best])
