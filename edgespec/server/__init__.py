@@ -1,1 +1,15 @@
-"""The OpenAI-style API and its chat page."""
+"""The OpenAI-style API and its chat page. Needs the `serve` extra."""
+
+from edgespec.errors import EdgespecError
+
+try:
+    from edgespec.server.app import create_app
+    from edgespec.server.hosting import serve
+except ModuleNotFoundError as error:
+    if (error.name or "").partition(".")[0] not in ("starlette", "uvicorn"):
+        raise
+    raise EdgespecError(
+        "the server needs the serve extra: pip install 'edgespec[serve]'"
+    ) from error
+
+__all__ = ["create_app", "serve"]

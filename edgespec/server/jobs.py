@@ -1,0 +1,204 @@
+"""Reads OpenAI-style request bodies into calls on a model."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from edgespec.errors import UsageError
+from edgespec.runtime.settings import MAX_LOGPROBS
+from edgespec.server.tool_calls import call_schema
+
+Body = dict[str, Any]
+
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 1000
+
+_KIND_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+}
+# Passed to the model under the same name. It checks their ranges.
+_SAMPLING = {
+    "seed": int,
+    "top_p": float,
+    "top_k": int,
+    "min_p": float,
+    "repetition_penalty": float,
+    "speculate": str,
+}
+# Ignoring these would change the answer, so each is taken only at its neutral value.
+_UNSUPPORTED = {
+    "n": 1,
+    "best_of": 1,
+    "echo": False,
+    "suffix": "",
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "functions": [],
+    "modalities": ["text"],
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Any
+    keywords: dict[str, Any]  # of Model.stream
+    stream: bool
+    include_usage: bool
+    include_guesses: bool = False
+    tool_names: frozenset[str] = frozenset()
+    parallel_tool_calls: bool = True
+
+
+def chat_job(body: Body, context: int) -> Job:
+    messages = _field(body, "messages", list)
+    if not messages:
+        raise UsageError("messages must be a list of at least one message")
+    keywords = _shared_keywords(body, default_max_tokens=context)
+    if _field(body, "logprobs", bool):
+        keywords["logprobs"] = _top_count(body, "top_logprobs") or 0
+    elif _top_count(body, "top_logprobs"):
+        raise UsageError("top_logprobs needs logprobs to be true")
+    tools, forced = _chosen_tools(body)
+    if tools:
+        keywords["tools"] = tools
+    if forced:
+        keywords["json_schema"] = call_schema([tool["function"] for tool in tools])
+    return Job(
+        [_template_message(message) for message in messages],
+        keywords,
+        _field(body, "stream", bool, False),
+        _stream_option(body, "include_usage"),
+        _stream_option(body, "include_guesses"),
+        frozenset(tool["function"]["name"] for tool in tools),
+        _field(body, "parallel_tool_calls", bool, True),
+    )
+
+
+def completion_job(body: Body) -> Job:
+    prompt = body.get("prompt")
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+        prompt = prompt[0]  # a batch of one
+    is_tokens = isinstance(prompt, list) and all(type(token) is int for token in prompt)
+    if not isinstance(prompt, str) and not is_tokens:
+        raise UsageError("prompt must be one string or one list of token ids")
+    keywords = _shared_keywords(body, default_max_tokens=16)
+    keywords.update(raw=True, logprobs=_top_count(body, "logprobs"))
+    stream = _field(body, "stream", bool, False)
+    return Job(prompt, keywords, stream, _stream_option(body, "include_usage"))
+
+
+def _field(body: Body, name: str, kind: type, default: Any = None) -> Any:
+    """Null counts as absent."""
+    value = body.get(name)
+    if value is None:
+        return default
+    if kind is float and type(value) is int and abs(value) < 1 << 63:
+        return float(value)
+    if type(value) is not kind:
+        raise UsageError(f"{name} must be {_KIND_NAMES[kind]}")
+    return value
+
+
+def _stream_option(body: Body, name: str) -> bool:
+    return bool(_field(_field(body, "stream_options", dict, {}), name, bool))
+
+
+def _top_count(body: Body, name: str) -> int | None:
+    count: int | None = _field(body, name, int)
+    if count is not None and not 0 <= count <= MAX_LOGPROBS:
+        raise UsageError(f"{name} must be from 0 to {MAX_LOGPROBS}")
+    return count
+
+
+def _shared_keywords(body: Body, default_max_tokens: int) -> dict[str, Any]:
+    for name, neutral in _UNSUPPORTED.items():
+        if body.get(name) not in (None, neutral):
+            raise UsageError(f"{name} is not supported, except as {json.dumps(neutral)}")
+    max_tokens = _field(body, "max_tokens", int, default_max_tokens)
+    keywords = {
+        "max_tokens": _field(body, "max_completion_tokens", int, max_tokens),
+        "temperature": _field(body, "temperature", float, 1.0),
+        "stop": _stops(body.get("stop")),
+        "json_schema": _response_schema(body),
+    }
+    given = {name: _field(body, name, kind) for name, kind in _SAMPLING.items()}
+    return keywords | {name: value for name, value in given.items() if value is not None}
+
+
+def _stops(value: object) -> list[str]:
+    stops: list[Any] = [] if value is None else value if isinstance(value, list) else [value]
+    fits = all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops)
+    if not fits or len(stops) > MAX_STOPS:
+        raise UsageError(
+            f"stop must be at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters"
+        )
+    return [stop for stop in stops if stop]
+
+
+def _response_schema(body: Body) -> Body | None:
+    match body.get("response_format"):
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    raise UsageError(
+        'response_format must have the type "text", "json_object", or "json_schema" together '
+        'with {"json_schema": {"schema": {...}}}'
+    )
+
+
+def _chosen_tools(body: Body) -> tuple[list[Body], bool]:
+    """The tools that the model may call, and whether it must call one."""
+    tools = _field(body, "tools", list, [])
+    for tool in tools:
+        match tool:
+            case {"type": "function", "function": {"name": str()} as function}:
+                _field(function, "parameters", dict)
+            case _:
+                raise UsageError('a tool must be {"type": "function", "function": {"name": ...}}')
+    match body.get("tool_choice"):
+        case None | "auto":
+            return tools, False
+        case "none":
+            return [], False
+        case "required" if tools:
+            return tools, True
+        case {"function": {"name": name}}:
+            if named := [tool for tool in tools if tool["function"]["name"] == name]:
+                return named, True
+    raise UsageError('tool_choice must be "auto", "none", or with tools "required" or one of them')
+
+
+def _template_message(message: object) -> Body:
+    """Where the wire format differs from what chat templates expect."""
+    if not isinstance(message, dict):
+        raise UsageError("every message must be an object with a role and a content")
+    message = dict(message)
+    if message.get("role") == "developer":
+        message["role"] = "system"
+    if message.get("role") not in ("system", "user", "assistant", "tool"):
+        raise UsageError("a message's role must be system, developer, user, assistant or tool")
+    calls = _field(message, "tool_calls", list, [])
+    message["tool_calls"] = [_template_call(call) for call in calls] or None
+    return message
+
+
+def _template_call(call: Any) -> Body:
+    match call:
+        case {"function": {"name": str(name), "arguments": str(arguments)}}:
+            try:
+                parsed = json.loads(arguments or "{}")
+            except (ValueError, RecursionError):
+                raise UsageError(f"the arguments of the call to {name!r} are not JSON") from None
+            return {**call, "function": {"name": name, "arguments": parsed}}
+    raise UsageError("a tool call needs a function with a name, and arguments as a JSON string")
