@@ -1,0 +1,105 @@
+"""A benchmark's report. `dataclasses.asdict` of it is the JSON; `docs/reports.md` explains it."""
+
+from dataclasses import dataclass
+
+VERSION = 1
+ALL = "all"  # the category that sums the others up
+
+# edgespec's methods. A peer's are its name and then "plain", "draft model" or "lookup".
+PLAIN = "plain"
+DEFAULT = "speculative"
+NO_DRAFT = "no draft model"
+WHOLE_HEAD = "untrimmed draft"
+SAMPLED_PLAIN = "plain, sampled"
+SAMPLED = "speculative, sampled"
+
+
+@dataclass(frozen=True)
+class Device:
+    cpu: str
+    backend: str
+    kernels: str | None
+    threads: int
+    bandwidth: float  # bytes a second, from the best of several plain reads
+
+
+@dataclass(frozen=True)
+class Workload:
+    target: str
+    draft: str | None
+    weights: str
+    prompts: int
+    max_tokens: int
+    temperature: float | None  # of the sampled methods
+    target_bytes: int  # weights read in a pass
+    target_weights: int  # multiplications a row
+    draft_bytes: int | None
+    load_seconds: float
+
+
+@dataclass(frozen=True)
+class Row:
+    """One method on one category. For ALL, speeds and ratios are geometric means of categories.
+
+    None is what the method does not have, or a peer does not tell.
+    """
+
+    category: str
+    method: str
+    tokens_per_second: float  # decoding
+    spread: tuple[float, float]  # the slowest and the fastest prompt
+    speedup: float  # wall clock, over edgespec's plain decoding at the same temperature
+    request_speedup: float  # the same, with the prompt's time
+    first_token_seconds: float  # median
+    prompt_tokens_per_second: float
+    tokens_a_pass: float | None
+    rows_a_pass: float | None
+    draft_passes_a_round: float | None
+    acceptance_by_depth: list[float] | None  # of the passes that held a guess that far ahead
+    mbsu: float | None  # the speed-up if only memory traffic cost anything
+    bytes_a_token: float | None
+    bandwidth_share: float | None
+    python_share: float | None  # of decoding time, outside the backend's calls
+    peak_memory_bytes: int | None  # of a fresh process that runs the default method
+    identical: bool  # every answer's tokens equal those of the same engine's plain decoding
+
+
+@dataclass(frozen=True)
+class PassCost:
+    engine: str  # "edgespec", or a peer
+    context_tokens: int
+    rows: int
+    seconds: float  # median
+
+
+@dataclass(frozen=True)
+class TrimPoint:
+    """The default method with this many rows in the draft's head, on a few of the prompts."""
+
+    rows: int
+    chosen: bool  # the bundle's own size
+    coverage: float  # of the answers' tokens, the conversation's added rows included
+    draft_bytes: int
+    draft_pass_seconds: float
+    tokens_a_pass: float
+    mbsu: float
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class PeerNote:
+    name: str
+    description: str | None  # None if it is absent
+    absent_because: str | None
+    settings: dict[str, str]  # by method: the fastest candidate's
+
+
+@dataclass(frozen=True)
+class Report:
+    device: Device
+    workload: Workload
+    rows: list[Row]
+    pass_costs: list[PassCost]
+    trimming: list[TrimPoint]  # empty without a draft whose head can change
+    peers: list[PeerNote]
+    version: int = VERSION
