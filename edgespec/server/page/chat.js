@@ -56,7 +56,7 @@ function summary(stats, tokens, finishReason) {
     `prompt ${stats.prefill_seconds.toFixed(2)} s`,
   ];
   if (finishReason === "length") parts.push("cut at the length limit");
-  return parts.join(" · ");
+  return parts.map((part) => part.replaceAll(" ", "\u00a0")).join(" · "); // wrap between parts
 }
 
 async function streamAnswer(history, answer, speed, signal) {
