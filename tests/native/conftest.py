@@ -1,0 +1,51 @@
+"""Builds of the C++ core, and runs of its kernel check."""
+
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+NATIVE = Path(__file__).parents[2] / "native"
+
+
+@dataclass(frozen=True)
+class Passed:
+    sets: list[str]
+    digest: str
+
+
+def run(*command: str | Path) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    def build_check(compiler: str, *options: str, needs: tuple[str, ...] = ()) -> Path:
+        for tool in ("cmake", "ninja", compiler, *needs):
+            if not shutil.which(tool):
+                pytest.skip(f"{tool} is not installed")
+        folder = tmp_path_factory.mktemp("native")
+        settings = ["-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_CXX_COMPILER={compiler}", *options]
+        run("cmake", "-S", NATIVE, "-B", folder, "-G", "Ninja", *settings)
+        run("cmake", "--build", folder)
+        return folder / "kernel_check"
+
+    return build_check
+
+
+@pytest.fixture(scope="session")
+def check():
+    def run_check(*command: str | Path) -> Passed:
+        fields = dict(line.split(": ") for line in run(*command).splitlines())
+        return Passed(fields["sets"].split(), fields["hash"])
+
+    return run_check
+
+
+@pytest.fixture(scope="session")
+def host(build, check) -> Passed:
+    return check(build("c++"))
