@@ -2,16 +2,22 @@
 
 #if defined(EDGESPEC_HAS_AVX2) && !defined(EDGESPEC_EMULATE_X86)
 #include <cpuid.h>
+#elif defined(EDGESPEC_HAS_DOTPROD) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(EDGESPEC_HAS_DOTPROD) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(EDGESPEC_HAS_DOTPROD) && defined(_WIN32)
+#include <windows.h>
 #endif
 
 namespace edgespec {
 
-extern const Kernels kScalar, kAvx2, kAvxVnni, kAvx512Vnni;
+extern const Kernels kScalar, kAvx2, kAvxVnni, kAvx512Vnni, kDotprod, kI8mm;
 
 namespace {
 
 struct Features {
-  bool avx2 = false, avxvnni = false, avx512vnni = false;
+  bool avx2 = false, avxvnni = false, avx512vnni = false, dotprod = false, i8mm = false;
 };
 
 #if defined(EDGESPEC_EMULATE_X86)
@@ -34,6 +40,37 @@ Features detect() {
       features.avx2 && a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, 1u << 4);
   return features;
 }
+#elif defined(EDGESPEC_HAS_DOTPROD) && defined(__linux__)
+Features detect() {
+  // HWCAP_ASIMDDP and HWCAP2_I8MM, which older headers lack. Android reports them too.
+  constexpr unsigned long kHasDotprod = 1 << 20, kHasI8mm = 1 << 13;
+  Features features;
+  features.dotprod = getauxval(AT_HWCAP) & kHasDotprod;
+  features.i8mm = getauxval(AT_HWCAP2) & kHasI8mm;
+  return features;
+}
+#elif defined(EDGESPEC_HAS_DOTPROD) && defined(__APPLE__)
+bool has(const char* name) {
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+}
+
+Features detect() {
+  Features features;
+  features.dotprod = has("hw.optional.arm.FEAT_DotProd");
+  features.i8mm = has("hw.optional.arm.FEAT_I8MM");
+  return features;
+}
+#elif defined(EDGESPEC_HAS_DOTPROD) && defined(_WIN32)
+Features detect() {
+  // PF_ARM_V82_DP_ and PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE, which older headers lack.
+  constexpr DWORD kHasDotprod = 43, kHasI8mm = 66;
+  Features features;
+  features.dotprod = IsProcessorFeaturePresent(kHasDotprod);
+  features.i8mm = IsProcessorFeaturePresent(kHasI8mm);
+  return features;
+}
 #else
 Features detect() { return {}; }
 #endif
@@ -51,6 +88,12 @@ std::vector<const Kernels*> supported_kernels() {
 #endif
 #ifdef EDGESPEC_HAS_AVX512VNNI
   if (features.avx512vnni) sets.push_back(&kAvx512Vnni);
+#endif
+#ifdef EDGESPEC_HAS_DOTPROD
+  if (features.dotprod) sets.push_back(&kDotprod);
+#endif
+#ifdef EDGESPEC_HAS_I8MM
+  if (features.dotprod && features.i8mm) sets.push_back(&kI8mm);
 #endif
   return sets;
 }

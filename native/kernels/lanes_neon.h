@@ -1,0 +1,63 @@
+// The operations of lanes_scalar.h on Arm's 128-bit registers.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "layout.h"
+
+namespace edgespec {
+namespace {
+
+using Lanes = float32x4_t;
+constexpr int kLanes = 4;
+constexpr int kQueryTile = 4;
+
+EDGESPEC_INLINE Lanes splat(float x) { return vdupq_n_f32(x); }
+EDGESPEC_INLINE Lanes load(const float* p) { return vld1q_f32(p); }
+EDGESPEC_INLINE void store(float* p, Lanes x) { vst1q_f32(p, x); }
+EDGESPEC_INLINE Lanes fused(Lanes a, Lanes b, Lanes c) { return vfmaq_f32(c, a, b); }
+// Arm's own maximum and minimum treat NaN and signed zeros differently from the other sets.
+EDGESPEC_INLINE Lanes maximum(Lanes a, Lanes b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
+EDGESPEC_INLINE Lanes minimum(Lanes a, Lanes b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
+EDGESPEC_INLINE Lanes where_greater(Lanes a, Lanes b, Lanes x) {
+  return vreinterpretq_f32_u32(vandq_u32(vcgtq_f32(a, b), vreinterpretq_u32_f32(x)));
+}
+EDGESPEC_INLINE Lanes shift_to_exponent(Lanes x) {
+  return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(x), 23));
+}
+template <int Distance> EDGESPEC_INLINE Lanes swapped(Lanes x) {
+  if constexpr (Distance == 1) return vrev64q_f32(x);
+  else return vextq_f32(x, x, 2);
+}
+EDGESPEC_INLINE float first_lane(Lanes x) { return vgetq_lane_f32(x, 0); }
+
+EDGESPEC_INLINE Lanes load_half(const uint8_t* p) {
+  return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p)));
+}
+EDGESPEC_INLINE void store_half(uint16_t* p, Lanes x) {
+  vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+}
+EDGESPEC_INLINE uint8x16_t load_four_bytes(const uint8_t* p) {
+  return vreinterpretq_u8_u32(vdupq_n_u32(read_as<uint32_t>(p)));
+}
+// One look-up lifts each of four bytes to the top of a lane, and the conversion scales it back.
+EDGESPEC_INLINE Lanes widen(int8x16_t bytes) {
+  const uint32x4_t places = {0x00ffffff, 0x01ffffff, 0x02ffffff, 0x03ffffff};
+  return vcvtq_n_f32_s32(vreinterpretq_s32_s8(vqtbl1q_s8(bytes, vreinterpretq_u8_u32(places))), 24);
+}
+EDGESPEC_INLINE Lanes load_int8(const uint8_t* p) {
+  return widen(vreinterpretq_s8_u8(load_four_bytes(p)));
+}
+EDGESPEC_INLINE void store_int8(int8_t* p, Lanes x) {
+  const int16x4_t words = vmovn_s32(vcvtq_s32_f32(x));
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));
+  std::memcpy(p, &bytes, 4);
+}
+EDGESPEC_INLINE Lanes load_level(const uint8_t* p, bool high) {
+  const uint8x16_t bytes = load_four_bytes(p);
+  const uint8x16_t codes = high ? vshrq_n_u8(bytes, 4) : vandq_u8(bytes, vdupq_n_u8(15));
+  return widen(vqtbl1q_s8(vld1q_s8(kLevels), codes));
+}
+
+}  // namespace
+}  // namespace edgespec
