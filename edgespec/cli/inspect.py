@@ -1,0 +1,106 @@
+"""edgespec inspect"""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from edgespec.cli import options
+from edgespec.cli.terminal import progress_display
+from edgespec.errors import EdgespecError
+from edgespec.loading import find_bundle
+from edgespec.report.contents import Contents, ModelContents, read_contents
+from edgespec.report.printing import Facts, print_facts
+from edgespec.report.wording import counted, percent, printable, size
+
+
+def inspect(source: options.Source, as_json: options.AsJson = False) -> None:
+    """Show what is in a bundle and what a token costs, and check its files' hashes."""
+    with progress_display() as progress:
+        contents = read_contents(find_bundle(source, progress))
+    if as_json:
+        print(json.dumps(dataclasses.asdict(contents), indent=2))
+    else:
+        console = Console()
+        print_facts(console, "Target", _model_facts(contents.target))
+        if contents.draft:
+            print_facts(console, "Draft", _draft_facts(contents, contents.draft))
+        print_facts(console, "Export settings", list(contents.settings.items()))
+        print_facts(console, "Bundle", _bundle_facts(contents))
+    if contents.damaged:
+        names = printable(", ".join(contents.damaged))
+        raise EdgespecError(f"{contents.folder} is damaged: wrong hash for {names}")
+
+
+def _model_facts(model: ModelContents) -> Facts:
+    shape = model.architecture
+    windows = [f"{layer.window:,} tokens" if layer.window else "none" for layer in shape.layers]
+    kv_bits = [f"{key}-bit keys and {value}-bit values" for key, value in model.kv_bits]
+    kv_bytes = [f"{size(count)} on {name}" for name, count in model.kv_bytes_a_token.items()]
+    precise = ""
+    if any(4 in pair for pair in model.kv_bits):
+        precise = "; the first and latest tokens keep 8 bits"
+    weights: list[str] = [model.weights]
+    for precision in sorted(set(model.other_precisions.values())):
+        names = [name for name, other in model.other_precisions.items() if other == precision]
+        weights.append(f"{precision} in {', '.join(names)}")
+    return [
+        ("Source", model.source),
+        ("Parameters", f"{model.parameters:,}"),
+        ("Layers", f"{len(shape.layers)}: hidden {shape.hidden}, feed-forward {shape.ffn}"),
+        ("Activation", shape.activation),
+        ("Attention", f"{shape.heads} heads of {shape.head_dim}, {shape.kv_heads} for KV"),
+        ("Context", f"{shape.context:,} tokens"),
+        ("Window", _by_layer(windows)),
+        ("Vocabulary", f"{shape.vocabulary:,}, {'tied' if model.tied_head else 'untied'} head"),
+        ("Weights", "; ".join(weights)),
+        ("Read a token", size(model.bytes_a_token)),
+        ("KV on native", _by_layer(kv_bits) + precise),
+        ("KV a token", f"{', '.join(kv_bytes)} (float32)"),
+        ("ONNX graphs", ", ".join(model.graphs.values()) or "none"),
+        ("Licences", ", ".join(model.licences) or "none came with the checkpoint"),
+    ]
+
+
+def _draft_facts(contents: Contents, draft: ModelContents) -> Facts:
+    share = percent(draft.bytes_a_token / contents.target.bytes_a_token)
+    head = "whole"
+    if draft.trimmed_head_rows:
+        saved = percent(1 - draft.bytes_a_token / draft.untrimmed_bytes_a_token)
+        head = f"trimmed to {draft.trimmed_head_rows:,} rows, which saves {saved} of a pass's bytes"
+    agreement = "not measured"
+    if contents.draft_agreement is not None:
+        agreement = f"{percent(contents.draft_agreement)} of first choices are the target's"
+    return [
+        *_model_facts(draft),
+        ("Head", head),
+        ("Cost", f"{share} of the target's bytes a pass"),
+        ("Agreement", agreement),
+    ]
+
+
+def _bundle_facts(contents: Contents) -> Facts:
+    files = counted(len(contents.files), "file")
+    damage = f"DAMAGED: {', '.join(contents.damaged)}"
+    return [
+        ("Folder", contents.folder),
+        ("Format", f"version {contents.version}"),
+        ("Size", f"{size(sum(contents.files.values()))} in {files}"),
+        ("Draft model", contents.draft.source if contents.draft else "none"),
+        ("Token tables", "yes" if contents.calibrated else "none"),
+        ("Chat template", "yes" if contents.chat_template else "none"),
+        ("Integrity", "every hash matches" if contents.intact else damage),
+    ]
+
+
+def _by_layer(values: Sequence[str]) -> str:
+    """Each value with the layers that have it, such as "none (layers 0-2, 5)"."""
+    spans: dict[str, list[str]] = {}
+    for value, run in itertools.groupby(range(len(values)), values.__getitem__):
+        first, *rest = run
+        spans.setdefault(value, []).append(f"{first}-{rest[-1]}" if rest else str(first))
+    if len(spans) == 1:
+        return values[0]
+    return "; ".join(f"{value} (layers {', '.join(runs)})" for value, runs in spans.items())

@@ -1,0 +1,96 @@
+"""What is in a bundle. `dataclasses.asdict` of it is the JSON of `edgespec inspect`."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from edgespec.bundle.manifest import Architecture, Bundle, Precision, StoredModel
+from edgespec.bundle.reading import verify_hashes
+from edgespec.bundle.traffic import pass_bytes, trimmed_rows
+
+_SCALE_BYTES = 2
+_VALUE_STRIP = 64  # the native cache stores a head's values in whole strips
+_ONNX_ENTRY_BYTES = 4
+
+
+@dataclass(frozen=True)
+class ModelContents:
+    source: str
+    architecture: Architecture
+    parameters: int
+    weights: Precision  # of most matrices
+    other_precisions: dict[str, Precision]  # by matrix
+    tied_head: bool
+    trimmed_head_rows: int | None
+    bytes_a_token: int  # weights read in a pass
+    untrimmed_bytes_a_token: int
+    kv_bits: tuple[tuple[int, int], ...]  # (key, value) by layer
+    kv_bytes_a_token: dict[str, int]  # by backend: what one more token adds, windows aside
+    graphs: dict[str, str]
+    licences: list[str]
+
+
+@dataclass(frozen=True)
+class Contents:
+    folder: str
+    version: int
+    target: ModelContents
+    draft: ModelContents | None
+    draft_agreement: float | None
+    calibrated: bool  # it has a token ranking and successor tables
+    chat_template: bool
+    settings: dict[str, str]
+    files: dict[str, int]  # sizes
+    intact: bool
+    damaged: list[str]
+
+
+def read_contents(bundle: Bundle) -> Contents:
+    """Reads every file, to check its hash."""
+    manifest, damaged = bundle.manifest, verify_hashes(bundle)
+    return Contents(
+        folder=str(bundle.folder),
+        version=manifest.version,
+        target=_model_contents(bundle, manifest.target, "target"),
+        draft=_model_contents(bundle, manifest.draft, "draft") if manifest.draft else None,
+        draft_agreement=manifest.speculation.draft_agreement if manifest.speculation else None,
+        calibrated=manifest.speculation is not None,
+        chat_template=manifest.text.chat_template is not None,
+        settings=manifest.settings,
+        files={name: record.size for name, record in manifest.files.items()},
+        intact=not damaged,
+        damaged=damaged,
+    )
+
+
+def _model_contents(bundle: Bundle, model: StoredModel, role: str) -> ModelContents:
+    matrices = {name: t.precision for name, t in model.tensors.items() if len(t.shape) == 2}
+    [(usual, _)] = Counter(matrices.values()).most_common(1)
+    distinct = [tensor for name, tensor in model.tensors.items() if name != "trimmed_head"]
+    return ModelContents(
+        source=model.source,
+        architecture=model.architecture,
+        parameters=sum(math.prod(tensor.shape) for tensor in distinct),
+        weights=usual,
+        other_precisions={name: other for name, other in matrices.items() if other != usual},
+        tied_head="head" not in model.tensors,
+        trimmed_head_rows=trimmed_rows(model) or None,
+        bytes_a_token=pass_bytes(model, trimmed_rows(model)),
+        untrimmed_bytes_a_token=pass_bytes(model),
+        kv_bits=model.kv_bits,
+        kv_bytes_a_token=_kv_bytes_a_token(model),
+        graphs=model.graphs,
+        licences=[name for name in bundle.manifest.files if name.startswith(f"licences/{role}/")],
+    )
+
+
+def _kv_bytes_a_token(model: StoredModel) -> dict[str, int]:
+    heads, width = model.architecture.kv_heads, model.architecture.head_dim
+    widths = (width, width + -width % _VALUE_STRIP)
+    native = sum(
+        entries * bits // 8 + (_SCALE_BYTES if bits < 16 else 0)
+        for pair in model.kv_bits
+        for entries, bits in zip(widths, pair, strict=True)
+    )
+    onnx = len(model.kv_bits) * 2 * width * _ONNX_ENTRY_BYTES
+    return {"native": heads * native, "onnx": heads * onnx}
