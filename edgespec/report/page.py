@@ -1,0 +1,51 @@
+"""A benchmark's report as one HTML page, with no script and no outside asset."""
+
+import jinja2
+
+from edgespec.report import bar_plots, line_plots, sections, views
+from edgespec.report.bar_plots import speed_plot
+from edgespec.report.columns import ACCEPTANCE, ACCEPTANCE_MEANING, COLUMNS
+from edgespec.report.figures import ALL, DEFAULT, Report
+from edgespec.report.wording import printable
+
+__all__ = ["render_page", "speed_plot"]
+
+
+def render_page(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("edgespec.report", "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["printable"] = printable
+    names = dict.fromkeys(row.category for row in report.rows)
+    categories = sorted(names, key=lambda name: name != ALL)
+    return environment.get_template("page.html").render(
+        target=report.workload.target,
+        default=DEFAULT,
+        plot_css=bar_plots.plot_css(),
+        headline=sections.headline(report),
+        setup=sections.setup(report),
+        peers=sections.peer_facts(report),
+        differing=[row for row in views.rows_of(report).values() if not row.identical],
+        speed_panels=bar_plots.speed_panels(report),
+        mbsu=bar_plots.mbsu_by_method(report),
+        mbsu_by_category=bar_plots.mbsu_by_category(report),
+        methods=sections.method_facts(report),
+        acceptance=line_plots.acceptance_plot(report),
+        roofline=line_plots.roofline_plot(report),
+        pass_cost=line_plots.pass_cost_plot(report),
+        coverage=line_plots.coverage_plot(report),
+        trimmed_speed=line_plots.trimmed_speed_plot(report),
+        pass_cost_tables=sections.pass_cost_tables(report),
+        trimming=sections.trimming_table(report),
+        category_tables=[
+            (sections.method_table(report, name), sections.acceptance_table(report, name))
+            for name in categories
+        ],
+        acceptance_note=(ACCEPTANCE, ACCEPTANCE_MEANING),
+        columns=COLUMNS,
+    )

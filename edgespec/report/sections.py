@@ -1,0 +1,147 @@
+"""The facts and tables that the terminal and the page both show."""
+
+from dataclasses import dataclass
+
+from edgespec.report import figures, views
+from edgespec.report.columns import ACCEPTANCE, COLUMNS
+from edgespec.report.figures import ALL, DEFAULT, PLAIN, Report
+from edgespec.report.printing import Facts, Table
+from edgespec.report.wording import MISSING, counted, duration, number, percent, size, times
+
+_METHODS = {
+    PLAIN: "One token a pass, with no guessing.",
+    DEFAULT: "The default: every drafter, with nothing tuned.",
+    figures.NO_DRAFT: "Only the drafters that need no second model.",
+    figures.WHOLE_HEAD: "The default, with the draft's whole vocabulary.",
+    figures.SAMPLED_PLAIN: "Plain, sampling at the workload's temperature.",
+    figures.SAMPLED: "The default, sampling at that temperature.",
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    against: str
+    speedup: str
+    speeds: str
+
+
+def setup(report: Report) -> Facts:
+    device, work = report.device, report.workload
+    kernels = f", {device.kernels} kernels" if device.kernels else ""
+    draft_bytes = f", {size(work.draft_bytes)} a pass" if work.draft_bytes else ""
+    sampled = f"; sampled methods at temperature {work.temperature:g}" if work.temperature else ""
+    answers = f"up to {counted(work.max_tokens, 'new token')}, greedy{sampled}"
+    return [
+        ("Target", f"{work.target}, {work.weights}, {size(work.target_bytes)} a pass"),
+        ("Draft", f"{work.draft}{draft_bytes}" if work.draft else "none"),
+        ("Workload", f"{counted(work.prompts, 'prompt')}, {answers}"),
+        ("CPU", device.cpu),
+        ("Backend", f"{device.backend}{kernels}, {counted(device.threads, 'thread')}"),
+        ("Bandwidth", f"{size(device.bandwidth)}/s, measured"),
+        ("Load time", duration(work.load_seconds)),
+    ]
+
+
+def headline(report: Report) -> list[Comparison]:
+    """The default method against our plain, each peer's plain, and the best of any peer."""
+    speeds = {method: row.tokens_per_second for method, row in views.rows_of(report).items()}
+    if DEFAULT not in speeds:
+        return []
+    rivals = {f"{views.OURS} {PLAIN}": PLAIN}
+    rivals |= {f"{peer.name} {PLAIN}": f"{peer.name} {PLAIN}" for peer in report.peers}
+    if of_peers := [method for method in speeds if views.engine_of(report, method) != views.OURS]:
+        best = max(of_peers, key=speeds.__getitem__)
+        rivals[f"the best of any peer, {best}"] = best
+    return [
+        Comparison(
+            label,
+            times(views.ratio(speeds[DEFAULT], speeds[method])),
+            f"{number(speeds[DEFAULT])} to {number(speeds[method])} tokens/s",
+        )
+        for label, method in rivals.items()
+        if method in speeds
+    ]
+
+
+def method_facts(report: Report) -> Facts:
+    return [(method, _METHODS[method]) for method in views.methods(report) if method in _METHODS]
+
+
+def method_table(report: Report, category: str) -> Table:
+    rows = views.rows_of(report, category).values()
+    return Table(
+        "All categories" if category == ALL else category,
+        ["Method", *(column.heading for column in COLUMNS)],
+        [[row.method, *(column.cell(row) for column in COLUMNS)] for row in rows],
+    )
+
+
+def acceptance_table(report: Report, category: str, deepest: int | None = None) -> Table:
+    cells = {
+        method: [f"{share:.0%}" for share in row.acceptance_by_depth[:deepest]]
+        for method, row in views.rows_of(report, category).items()
+        if row.acceptance_by_depth
+    }
+    depths = max(map(len, cells.values()), default=0)
+    return Table(
+        ACCEPTANCE,
+        ["Method", *map(str, range(1, depths + 1))],
+        [[name, *row, *[MISSING] * (depths - len(row))] for name, row in cells.items()],
+    )
+
+
+def pass_cost_tables(report: Report) -> list[Table]:
+    """One for each length of context."""
+    curves, tables = views.cost_curves(report), []
+    for context in sorted({context for _, context in curves}):
+        seconds = {
+            engine: {cost.rows: cost.seconds for cost in curve}
+            for (engine, length), curve in curves.items()
+            if length == context
+        }
+        headings = ["Rows"]
+        for engine in seconds:
+            headings += [engine, "Over 1 row"] + ["Over edgespec"] * (engine != views.OURS)
+        counts = sorted({rows for curve in seconds.values() for rows in curve})
+        title = f"Time of a pass, with {counted(context, 'token')} of context"
+        tables.append(Table(title, headings, [_pass_cost_row(seconds, n) for n in counts]))
+    return tables
+
+
+def _pass_cost_row(seconds: dict[str, dict[int, float]], rows: int) -> list[str]:
+    cells = [str(rows)]
+    for engine, curve in seconds.items():
+        taken = curve.get(rows)
+        cells += [duration(taken) if taken else MISSING, times(views.ratio(taken, curve.get(1)))]
+        if engine != views.OURS:
+            cells.append(times(views.ratio(taken, seconds.get(views.OURS, {}).get(rows))))
+    return cells
+
+
+def trimming_table(report: Report) -> Table:
+    return Table(
+        "Trimming the draft's head",
+        ["Head rows", "Coverage", "Draft bytes", "Draft pass", "Tokens a pass", "MBSU", "Tokens/s"],
+        [
+            [
+                f"{point.rows:,}{' (chosen)' if point.chosen else ''}",
+                percent(point.coverage),
+                size(point.draft_bytes),
+                duration(point.draft_pass_seconds),
+                number(point.tokens_a_pass),
+                times(point.mbsu),
+                number(point.tokens_per_second),
+            ]
+            for point in sorted(report.trimming, key=lambda point: point.rows)
+        ],
+    )
+
+
+def peer_facts(report: Report) -> Facts:
+    facts: Facts = []
+    for peer in report.peers:
+        absence = f"absent: {peer.absent_because}" if peer.absent_because else "absent"
+        facts.append((peer.name, absence if peer.description is None else peer.description))
+        for method, settings in peer.settings.items():
+            facts.append((f"{peer.name} {method.removeprefix(f'{peer.name} ')}", settings))
+    return facts

@@ -1,0 +1,94 @@
+import dataclasses
+import re
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+from made_up_reports import CATEGORIES, empty_report, full_report, markup_report, one_token_report
+from playwright.sync_api import sync_playwright
+
+from edgespec.report.columns import COLUMNS
+from edgespec.report.figures import PassCost, Row
+from edgespec.report.line_plots import roofline_plot
+from edgespec.report.page import render_page, speed_plot
+
+REPORTS = [full_report, empty_report, one_token_report, markup_report]
+CLIPPED_LABELS = """() => [...document.querySelectorAll("svg text")].filter(text => {
+    const a = text.getBoundingClientRect(), b = text.ownerSVGElement.getBoundingClientRect();
+    return a.left < b.left - 1 || a.right > b.right + 1 || a.bottom > b.bottom + 1;
+}).map(text => text.textContent)"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = ["chromium", "chromium-browser", "google-chrome"]
+    chromium = next(filter(None, map(shutil.which, names)), None)
+    if chromium is None:
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+def test_every_field_of_a_row_is_explained_and_shown_for_each_category():
+    fields = {field.name for field in dataclasses.fields(Row)} - {"category", "method"}
+    assert {column.field for column in COLUMNS} == fields - {"acceptance_by_depth"}
+    report = full_report()
+    tables = render_page(report).partition("Every figure")[2].split("<h3>")[1:]
+    for category, table in zip(["all", *CATEGORIES], tables, strict=True):
+        shown = re.findall(r"<td>(.*?)</td>", table)
+        rows = [row for row in report.rows if row.category == category]
+        depths = [f"{share:.0%}" for row in rows for share in row.acceptance_by_depth or ()]
+        assert shown == [column.cell(row) for row in rows for column in COLUMNS] + depths
+
+
+@pytest.mark.parametrize("make", REPORTS)
+def test_the_page_is_self_contained_and_its_plots_are_well_formed(make):
+    page = render_page(make())
+    assert not re.search(r"<script|<link|<img|src=|href=|url\(|@import|\x1b", page)
+    for plot in [*re.findall(r"<svg.*?</svg>", page), speed_plot(make())]:
+        ElementTree.fromstring(plot)
+        assert not re.search(r"\bnan\b|\binf\b|None|=\"-", plot)
+
+
+def test_our_own_names_are_never_cut():
+    assert "…" not in render_page(full_report()) + speed_plot(full_report())
+
+
+def test_only_plots_with_figures_are_drawn():
+    assert render_page(full_report()).count("<svg") == 1 + len(CATEGORIES) + 7
+    assert "<svg" not in render_page(empty_report())
+
+
+def test_bars_of_all_categories_share_one_scale():
+    report = full_report(["a", "b"])
+    bars = ElementTree.fromstring(speed_plot(report)).iter("{http://www.w3.org/2000/svg}rect")
+    widths = sorted(float(bar.get("width")) for bar in bars if "mark" in bar.get("class"))
+    speeds = sorted(row.tokens_per_second for row in report.rows)
+    assert widths == pytest.approx([s * widths[-1] / speeds[-1] for s in speeds], abs=0.1)
+
+
+def test_a_pass_at_the_measured_bandwidth_lies_on_the_sloped_roof():
+    report = full_report()
+    seconds = report.workload.target_bytes / report.device.bandwidth
+    costs = [PassCost("edgespec", 1, rows, seconds) for rows in (1, 4)]
+    plot = ElementTree.fromstring(roofline_plot(dataclasses.replace(report, pass_costs=costs)))
+    x1, y1, x2, y2 = map(float, re.split("[ ,]", next(plot.iter("polyline")).get("points")))
+    points = [(float(dot.get("cx")), float(dot.get("cy"))) for dot in plot.iter("circle")]
+    on_roof = [y1 + (x - x1) * (y2 - y1) / (x2 - x1) for x, _ in points]
+    assert len(points) == 2
+    assert [y for _, y in points] == pytest.approx(on_roof, abs=0.3)
+
+
+@pytest.mark.parametrize("make", [full_report, markup_report])
+def test_the_page_fits_a_phone_in_both_themes(browser, make):
+    with browser.new_context(viewport={"width": 360, "height": 640}) as context:
+        page = context.new_page()
+        page.set_content(render_page(make()))
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        assert page.evaluate(CLIPPED_LABELS) == []
+        assert page.inner_text("h1") == make().workload.target.replace("\x1b", "?")
+        backgrounds = set()
+        for theme in ("light", "dark"):
+            page.emulate_media(color_scheme=theme)
+            backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+        assert len(backgrounds) == 2
