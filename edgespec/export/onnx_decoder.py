@@ -11,6 +11,7 @@ from edgespec.export.onnx_builder import GraphBuilder
 _FUSED_HEAD_MULTIPLE = 8  # GroupQueryAttention refuses other head sizes
 # MatMulNBits may round its input to int8 at level 4, which is several times faster on a CPU.
 _ACCURACY_LEVELS = {names.FUSED: 4, names.PLAIN: 0}
+_HEADROOM = 1 / 8  # keeps the reciprocal of any float16 a normal float16
 
 
 def graph_kinds(architecture: Architecture) -> tuple[str, ...]:
@@ -27,10 +28,9 @@ class _Decoder:
     """Activations are [1, rows, width]."""
 
     def __init__(self, model: StoredModel, kind: str) -> None:
-        self._model = model
+        self._model, self._kind = model, kind
         self._architecture = a = model.architecture
         self._graph = graph = GraphBuilder(model, kind)
-        self._accuracy_level = _ACCURACY_LEVELS[kind]
         self._tokens = graph.input(names.TOKENS, ir.DataType.INT64, ["rows"])
         positions = graph.input(names.POSITIONS, ir.DataType.INT64, ["rows"])
         self._logit_rows = graph.input(names.LOGIT_ROWS, ir.DataType.INT64, ["outputs"])
@@ -91,14 +91,32 @@ class _Decoder:
 
     def _linear(self, x: ir.Value, name: str) -> ir.Value:
         graph = self._graph
-        y = graph.product(x, name, self._accuracy_level)
+        y = graph.product(x, name, _ACCURACY_LEVELS[self._kind])
         return graph.op("Add", y, graph.stored(f"{name}_bias")) if graph.has(f"{name}_bias") else y
 
     def _norm(self, x: ir.Value, name: str) -> ir.Value:
-        """The named norm, if the model has it, in the spelling that ONNX Runtime fuses."""
-        graph, op = self._graph, self._graph.op
+        """The named norm, if the model has it."""
+        graph = self._graph
         if not graph.has(name):
             return x
-        mean_square = op("ReduceMean", op("Pow", x, graph.floats(2)), graph.integers([-1]))
-        rms = op("Sqrt", op("Add", mean_square, graph.floats(self._architecture.norm_epsilon)))
-        return op("Mul", op("Div", x, rms), graph.stored(name))
+        normalise = _normalise if self._kind == names.FUSED else _normalise_within_float16
+        unit = normalise(graph, x, self._architecture.norm_epsilon)
+        return graph.op("Mul", unit, graph.stored(name))
+
+
+def _normalise(graph: GraphBuilder, x: ir.Value, epsilon: float) -> ir.Value:
+    """x / rms(x), in the spelling that ONNX Runtime fuses into one operator."""
+    op = graph.op
+    mean_square = op("ReduceMean", op("Pow", x, graph.floats(2)), graph.integers([-1]))
+    return op("Div", x, op("Sqrt", op("Add", mean_square, graph.floats(epsilon))))
+
+
+def _normalise_within_float16(graph: GraphBuilder, x: ir.Value, epsilon: float) -> ir.Value:
+    """The same, in units of the row's peak: activations reach thousands, whose squares overflow."""
+    op, last_axis = graph.op, graph.integers([-1])
+    x, floor = graph.scale(x, _HEADROOM), graph.floats(epsilon**0.5 * _HEADROOM)
+    peak = op("Add", op("ReduceMax", op("Abs", x), last_axis), floor)
+    relative, floor = op("Div", x, peak), op("Div", floor, peak)
+    mean_square = op("ReduceMean", op("Mul", relative, relative), last_axis)
+    rms = op("Sqrt", op("Add", mean_square, op("Mul", floor, floor)))
+    return op("Div", x, op("Mul", rms, peak))

@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import tiny_models
+from safetensors.numpy import load_file, save_file
 
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.backends.onnx import OnnxBackend, check_agreement
@@ -56,10 +57,23 @@ def test_a_backend_that_reads_a_tree_as_a_chain_is_refused(bundle, monkeypatch):
         check_agreement(suspect, reference, 320, "suspect")
 
 
-@pytest.mark.parametrize("provider", ["cuda", "openvino", "qnn", "webgpu"])
+@pytest.fixture(params=["cuda", "openvino", "qnn", "webgpu"])
+def provider(request):
+    if request.param not in available_providers():
+        pytest.skip(f"{request.param} is not installed")
+    return request.param
+
+
+def test_an_installed_provider_bears_an_activation_as_large_as_real_models_have(provider, tmp_path):
+    path = tiny_models.write_tiny_checkpoint(tmp_path, family="llama2") / "model.safetensors"
+    weights = {name: value.copy() for name, value in load_file(path).items()}
+    weights["model.layers.0.self_attn.o_proj.bias"][5] = 30000
+    save_file(weights, path)
+    outlying = tiny_models.write_bundle(tmp_path, tmp_path / "bundle", "int4")
+    assert load(outlying, provider=provider).placement  # loading compares it with the CPU
+
+
 def test_an_installed_provider_takes_the_work_and_agrees_with_the_cpu(bundle, provider):
-    if provider not in available_providers():
-        pytest.skip(f"{provider} is not installed")
     backend, reference = load(bundle, provider=provider), load(bundle, graph="plain")
     assert backend.placement[backend.provider] > backend.placement.get(CPU.name, 0)
     # Far enough for the cache to grow, and for an angle in float16 to be wrong.
