@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from edgespec.errors import EdgespecError, UsageError
-
-# Some models mark these as control tokens, but a tool call cannot be found without them.
-TOOL_TAGS = frozenset({"<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"})
-
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+from edgespec.runtime.text.spelling import ALPHABET, FALLBACK_BYTE, TOOL_TAGS
 
 
 class Tokenizer(Protocol):
@@ -36,10 +31,10 @@ class Tokenizer(Protocol):
 def load_tokenizer(path: str | Path) -> Tokenizer:
     try:
         import tokenizers
-    except ImportError as error:
-        raise EdgespecError(
-            "reading tokenizer.json needs the tokenizers package: pip install tokenizers"
-        ) from error
+    except ImportError:  # Android has no wheel of it
+        from edgespec.runtime.text.fallback import read_tokenizer
+
+        return read_tokenizer(Path(path))
     try:
         return _JsonTokenizer(tokenizers.Tokenizer.from_file(str(path)))
     except (KeyboardInterrupt, SystemExit):
@@ -64,16 +59,6 @@ def as_opening(piece: bytes, decoded_alone: str) -> bytes:
     spaces = len(piece) - len(piece.lstrip(b" "))
     kept = len(decoded_alone) - len(decoded_alone.lstrip(" "))
     return piece[max(spaces - kept, 0) :]
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells printable bytes as themselves, and the rest from U+0100 upwards."""
-    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    alphabet = {chr(byte): byte for byte in range(256) if byte not in hidden}
-    return alphabet | {chr(0x100 + rank): byte for rank, byte in enumerate(hidden)}
-
-
-_ALPHABET = _byte_level_alphabet()
 
 
 class _JsonTokenizer:
@@ -126,9 +111,9 @@ class _JsonTokenizer:
             return b""
         if id in self.special_ids or (self._byte_level and id in self._added):
             return name.encode()
-        if self._byte_level and all(letter in _ALPHABET for letter in name):
-            return bytes(_ALPHABET[letter] for letter in name)
-        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(name)):
+        if self._byte_level and all(letter in ALPHABET for letter in name):
+            return bytes(ALPHABET[letter] for letter in name)
+        if self._byte_fallback and (byte := FALLBACK_BYTE.fullmatch(name)):
             return bytes.fromhex(byte[1])
         # Decoders treat the first token specially, so read the second of a pair.
         return self._library_text([id, id])[len(self._library_text([id])) :].encode()

@@ -8,6 +8,12 @@ from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.text.tokenizer import load_tokenizer
 
 
+@pytest.fixture(autouse=True, params=["tokenizers", "fallback"])
+def reader(request, monkeypatch):
+    if request.param == "fallback":
+        monkeypatch.setitem(sys.modules, "tokenizers", None)
+
+
 @pytest.fixture(params=[write_byte_level, write_sentencepiece])
 def tokenizer(request, tmp_path):
     return load_tokenizer(request.param(tmp_path))
@@ -61,9 +67,3 @@ def test_a_bad_file_is_named(tmp_path, content):
         path.write_bytes(content)
     with pytest.raises(EdgespecError, match=r"broken\.json"):
         load_tokenizer(path)
-
-
-def test_a_missing_package_is_named(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(EdgespecError, match="pip install tokenizers"):
-        load_tokenizer(write_byte_level(tmp_path))
