@@ -56,7 +56,7 @@ def headline(report: Report) -> list[Comparison]:
         Comparison(
             label,
             times(views.ratio(speeds[DEFAULT], speeds[method])),
-            f"{number(speeds[DEFAULT])} to {number(speeds[method])} tokens/s",
+            f"{number(speeds[DEFAULT])} vs {number(speeds[method])} tokens/s",
         )
         for label, method in rivals.items()
         if method in speeds

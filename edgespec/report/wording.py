@@ -16,6 +16,8 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{number(seconds * 1e6)} us"
     return f"{number(seconds)} s" if seconds >= 1 else f"{number(seconds * 1000)} ms"
 
 

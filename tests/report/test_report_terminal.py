@@ -19,7 +19,7 @@ def printed(report, width=100):
 
 
 def test_the_headline_compares_the_default_with_each_plain_and_the_best_peer():
-    assert re.findall(r"(\S+) +over (.+) \(45.0 to", printed(full_report())) == [
+    assert re.findall(r"(\S+) +over (.+) \(45.0 vs", printed(full_report())) == [
         ("2.25x", "edgespec plain"),
         ("3.00x", "llama.cpp plain"),
         ("3.60x", "onnxruntime-genai plain"),
