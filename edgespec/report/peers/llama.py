@@ -33,7 +33,7 @@ class LlamaPeer:
         with ExitStack() as loaded:
 
             def load(source: str, kind: str) -> Weights:
-                path = _gguf_file(open_checkpoint(source), kind, setup)
+                path = gguf_file(open_checkpoint(source), kind, setup)
                 return loaded.enter_context(closing(Weights(path)))
 
             self._target = load(setup.target, _KINDS[setup.precision])
@@ -153,7 +153,7 @@ def _ngram_cache(n_max: int) -> dict[str, Drafter]:
     return {f"ngram-cache n_max={n_max}": NgramCache(n_max)}
 
 
-def _gguf_file(checkpoint: Checkpoint, kind: str, setup: PeerSetup) -> Path:
+def gguf_file(checkpoint: Checkpoint, kind: str, setup: PeerSetup) -> Path:
     def convert(folder: Path) -> None:
         setup.notify(f"llama.cpp: converting {checkpoint.name} to {kind}")
         unquantised = folder / "F16.gguf"

@@ -1,0 +1,1 @@
+"""How far a model is from its float original. `docs/eval.md` defines every figure."""

@@ -1,0 +1,150 @@
+"""The evaluation: the reference first, then the model, then each peer, on the same tokens."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from edgespec.bundle.manifest import Bundle
+from edgespec.bundle.traffic import pass_bytes
+from edgespec.export.checkpoint import Checkpoint
+from edgespec.export.progress import Progress, silent
+from edgespec.loading import cache_folder, load_parts
+from edgespec.prompts import Prompt
+from edgespec.report.memory import Loading
+from edgespec.report.peers import PeerSetup
+from edgespec.report.quality import figures
+from edgespec.report.quality.cases import Case, prompt_cases
+from edgespec.report.quality.divergence import by_kind_of_text, score_case
+from edgespec.report.quality.forcing import Reader, SequenceReader
+from edgespec.report.quality.llama_quants import Quantisation, measure_quantisation
+from edgespec.report.quality.recall import recall_cases
+from edgespec.report.quality.recording import kv_bytes_per_token, reference_records
+from edgespec.report.quality.reference import (
+    check_same_tokens,
+    float_bundle,
+    open_reference,
+    source_checkpoint,
+)
+from edgespec.report.quality.store import Record, Store
+from edgespec.report.quality.tasks import greedy_reply, score_tasks
+from edgespec.runtime.backends.opening import Hardware
+from edgespec.runtime.model import Model
+from edgespec.runtime.parts import Parts
+
+
+@dataclass(frozen=True)
+class Plan:
+    loading: Loading
+    prompts: Sequence[Prompt]
+    reference: str | None = None
+    max_tokens: int = 256
+    recall_tokens: int | None = None  # None is the default, or what the context allows
+    against: Sequence[Quantisation] = ()
+
+
+@dataclass(frozen=True)
+class _Exam:
+    """The cases, and what the reference made of them."""
+
+    cases: Sequence[Case]
+    records: Sequence[Record]
+    store: Store
+
+    @property
+    def longest(self) -> int:
+        """The case at whose end cache sizes are read: precise entries weigh least there."""
+        return max(range(len(self.cases)), key=lambda i: len(self.cases[i].prompt))
+
+
+def run_evaluation(plan: Plan, progress: Progress = silent) -> figures.Report:
+    loading = plan.loading
+    hardware = Hardware(loading.backend, loading.provider, loading.threads)
+    named = None if plan.reference is None else open_reference(plan.reference)
+    parts = load_parts(
+        loading.source, loading.draft, hardware, loading.context, loading.kv, progress
+    )
+    with contextlib.ExitStack() as closing:
+        model = closing.enter_context(Model(parts))
+        origin = named or source_checkpoint(loading.source, parts.bundle)
+        check_same_tokens(parts.bundle, origin)
+        checkpoint = origin if isinstance(origin, Checkpoint) else None
+        if plan.against and not checkpoint:
+            checkpoint = source_checkpoint(loading.source, parts.bundle)
+            check_same_tokens(parts.bundle, checkpoint)
+        shape = (origin.manifest.target if isinstance(origin, Bundle) else origin).architecture
+        context = min(model.context, shape.context)
+        recall = recall_cases(parts.codec, context, plan.recall_tokens)
+        cases = prompt_cases(plan.prompts, parts.codec, context, plan.max_tokens) + recall
+
+        reference = origin if isinstance(origin, Bundle) else float_bundle(origin, progress)
+        # Whichever backend is judged, the reference runs on the same one.
+        usual = hardware if hardware.backend == "native" else Hardware(threads=loading.threads)
+        store = Store(cache_folder() / "eval", reference, usual.backend)
+        records = reference_records(cases, store, reference, parts.bundle, usual, progress)
+        exam = _Exam(cases, records, store)
+        measured, tasks = _measure_model(model, parts, exam, progress)
+    peers = [
+        _measure_peer(quantisation, checkpoint, exam, hardware.threads, progress)
+        for quantisation in plan.against
+        if checkpoint
+    ]
+    store.prune()
+    recall_tokens = max((len(case.prompt) for case in recall), default=0)
+    return figures.Report(
+        figures.Workload(
+            hardware.backend, loading.kv, len(plan.prompts), plan.max_tokens, recall_tokens
+        ),
+        measured,
+        _contender(reference, records[exam.longest].kv_bytes_per_token, {}),
+        peers,
+        tasks,
+    )
+
+
+def _measure_model(
+    model: Model, parts: Parts, exam: _Exam, progress: Progress
+) -> tuple[figures.Contender, list[figures.TaskScore]]:
+    reader, scores, answered, kv_bytes = SequenceReader(parts.target), [], [], []
+    for case, record in zip(exam.cases, exam.records, strict=True):
+        scores.append(score_case(reader, case, record.reply.tokens, exam.store))
+        kv_bytes.append(kv_bytes_per_token(parts.target.backend))
+        if case.measure:
+            answered.append((case, greedy_reply(model, case), record.reply))
+        progress("Running the model", len(scores) / len(exam.cases))
+    divergence = by_kind_of_text(exam.cases, scores)
+    return _contender(parts.bundle, kv_bytes[exam.longest], divergence), score_tasks(answered)
+
+
+def _measure_peer(
+    quantisation: Quantisation,
+    checkpoint: Checkpoint,
+    exam: _Exam,
+    threads: int,
+    progress: Progress,
+) -> figures.Contender:
+    def score(reader: Reader) -> dict[str, figures.Divergence]:
+        scores = []
+        for case, record in zip(exam.cases, exam.records, strict=True):
+            scores.append(score_case(reader, case, record.reply.tokens, exam.store))
+            progress(f"Running {quantisation}", len(scores) / len(exam.cases))
+        return by_kind_of_text(exam.cases, scores)
+
+    setup = PeerSetup(
+        target=checkpoint.name,
+        draft=None,
+        precision="f16",
+        threads=threads,
+        context=max(len(case.prompt) + case.max_tokens for case in exam.cases),
+        stop_tokens=checkpoint.stop_tokens,
+        cache=cache_folder() / "peers",
+        notify=lambda message: progress(message, 1),
+    )
+    return measure_quantisation(quantisation, checkpoint, setup, score)
+
+
+def _contender(
+    bundle: Bundle, kv_bytes: float, divergence: dict[str, figures.Divergence]
+) -> figures.Contender:
+    target = bundle.manifest.target
+    file_bytes = bundle.manifest.files[target.weights].size
+    return figures.Contender(target.source, file_bytes, pass_bytes(target), kv_bytes, divergence)

@@ -1,0 +1,60 @@
+"""Teacher forcing: a model's logits for given tokens, a pass at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from edgespec.report.quality.cases import Case
+from edgespec.runtime.backends.contract import Logits
+from edgespec.runtime.sequence import CachedSequence
+
+_PASS_ROWS = 32  # 33 MB of logits with a vocabulary of 260,000
+
+
+class Reader(Protocol):
+    def rewind(self, wanted: Sequence[int]) -> int:
+        """Keep no more of the cache than `wanted` begins with, and return its length."""
+
+    def append(self, tokens: Sequence[int], outputs: int) -> Logits:
+        """Run tokens, and return [outputs, vocabulary] for the last of them."""
+
+    def end_prompt(self) -> None: ...
+
+
+class SequenceReader:
+    def __init__(self, sequence: CachedSequence) -> None:
+        self._backend = sequence.backend
+        self.rewind, self.append = sequence.rewind, sequence.append
+
+    def end_prompt(self) -> None:
+        if end_prompt := getattr(self._backend, "end_prompt", None):
+            end_prompt()
+
+
+def prompt_logits(reader: Reader, case: Case) -> Iterator[Logits]:
+    """A row for each scored token, and one for the answer's first token if the case has one."""
+    prompt, scored = case.prompt, case.scored
+    if scored:
+        _catch_up(reader, prompt[: scored.start - 1])
+        yield from _passes(reader, prompt[scored.start - 1 : scored.stop - 1])
+    if case.max_tokens:
+        _catch_up(reader, prompt[:-1])
+        yield reader.append(prompt[-1:], 1)
+
+
+def answer_logits(reader: Reader, case: Case, answer: Sequence[int]) -> Iterator[Logits]:
+    """A row for each token of the answer but the first, from the cache that decoding would have."""
+    if answer:
+        _catch_up(reader, case.prompt)
+        reader.end_prompt()
+        yield from _passes(reader, answer[:-1])
+
+
+def _catch_up(reader: Reader, tokens: Sequence[int]) -> None:
+    for start in range(reader.rewind(tokens), len(tokens), _PASS_ROWS):
+        reader.append(tokens[start : start + _PASS_ROWS], 0)
+
+
+def _passes(reader: Reader, tokens: Sequence[int]) -> Iterator[Logits]:
+    for start in range(0, len(tokens), _PASS_ROWS):
+        part = tokens[start : start + _PASS_ROWS]
+        yield reader.append(part, len(part))

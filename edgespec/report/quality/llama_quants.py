@@ -1,0 +1,83 @@
+"""llama.cpp's own quantisations, read on the same tokens as the model."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from edgespec.errors import UsageError
+from edgespec.export.checkpoint import Checkpoint
+from edgespec.report.peers.contract import PeerAbsent, PeerSetup
+from edgespec.report.peers.llama import gguf_file
+from edgespec.report.peers.llama_api import Attention, Context, Weights, library
+from edgespec.report.quality.cases import shared_length
+from edgespec.report.quality.figures import Contender, Divergence
+from edgespec.report.quality.forcing import Reader
+from edgespec.runtime.backends.contract import Logits
+from edgespec.runtime.settings import check_choice
+
+_ENGINE = "llama.cpp"
+# Those that llama.cpp makes without an importance matrix.
+_WEIGHTS = (
+    *("F16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1"),
+    *("Q4_0", "IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+)
+_CACHE_BITS = {"f16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5}
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    weights: str
+    cache: str = "f16"
+
+    def __str__(self) -> str:
+        return f"{_ENGINE}:{self.weights}" + ("" if self.cache == "f16" else f"/{self.cache}")
+
+
+def parse_quantisations(text: str) -> list[Quantisation]:
+    """From `llama.cpp:WEIGHTS[/CACHE],...`."""
+    chosen = []
+    for entry in filter(None, map(str.strip, text.split(","))):
+        engine, _, types = entry.partition(":")
+        if engine != _ENGINE:
+            raise UsageError(f"--against takes {_ENGINE}:WEIGHTS[/CACHE], not {entry!r}")
+        weights, _, cache = types.partition("/")
+        chosen.append(Quantisation(weights.upper() or "Q4_0", cache.lower() or "f16"))
+        check_choice("llama.cpp's weight type", chosen[-1].weights, _WEIGHTS)
+        check_choice("llama.cpp's cache type", chosen[-1].cache, tuple(_CACHE_BITS))
+    return list(dict.fromkeys(chosen))
+
+
+def measure_quantisation(
+    quantisation: Quantisation,
+    checkpoint: Checkpoint,
+    setup: PeerSetup,
+    score: Callable[[Reader], dict[str, Divergence]],
+) -> Contender:
+    # A quantised value cache needs flash attention, which would sum f16 values less exactly.
+    attention = Attention(quantisation.cache != "f16", quantisation.cache)
+    try:
+        library()  # before a conversion that nothing could read
+        path = gguf_file(checkpoint, quantisation.weights, setup)
+        with contextlib.closing(Weights(path)) as weights:
+            divergence = score(_Reader(weights.context(attention, setup.context, setup.threads)))
+    except PeerAbsent as error:
+        return Contender(str(quantisation), absent=str(error))
+    shape = checkpoint.architecture
+    cached_values = 2 * len(shape.layers) * shape.kv_heads * shape.head_dim
+    kv_bytes = cached_values * _CACHE_BITS[quantisation.cache] / 8
+    return Contender(str(quantisation), path.stat().st_size, None, kv_bytes, divergence)
+
+
+class _Reader:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def rewind(self, wanted: Sequence[int]) -> int:
+        self._context.truncate(shared_length(self._context.tokens, wanted))
+        return len(self._context.tokens)
+
+    def append(self, tokens: Sequence[int], outputs: int) -> Logits:
+        return self._context.run(tokens, max(outputs, 1))[:outputs]
+
+    def end_prompt(self) -> None:
+        """llama.cpp treats a prompt's cache like any other."""

@@ -1,0 +1,69 @@
+"""Runs the reference on the cases that the store lacks."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import BinaryIO
+
+from edgespec.bundle.manifest import Bundle
+from edgespec.export.progress import Progress
+from edgespec.report.quality.cases import Case
+from edgespec.report.quality.divergence import check_finite
+from edgespec.report.quality.forcing import SequenceReader, answer_logits, prompt_logits
+from edgespec.report.quality.store import Record, Reply, Store, write_logits, write_record
+from edgespec.report.quality.tasks import greedy_reply
+from edgespec.runtime.backends.contract import Backend, Logits
+from edgespec.runtime.backends.opening import Hardware
+from edgespec.runtime.model import Model
+from edgespec.runtime.parts import open_parts
+
+_STAGE = "Running the reference"
+
+
+def reference_records(
+    cases: Sequence[Case],
+    store: Store,
+    reference: Bundle,
+    evaluated: Bundle,
+    hardware: Hardware,
+    progress: Progress,
+) -> list[Record]:
+    """The reference is loaded only if a case is missing."""
+    records = {i: record for i, case in enumerate(cases) if (record := store.find(case))}
+    if missing := [i for i in range(len(cases)) if i not in records]:
+        store.check_room([cases[i] for i in missing])
+        progress(_STAGE, 0)
+        context = max(len(case.prompt) + case.max_tokens for case in cases)
+        draft = _borrowed_draft(evaluated) if hardware.backend == "native" else None
+        parts = open_parts(reference, hardware, other_draft=draft, context=context, kv="f16")
+        with Model(parts) as model:
+            reader = SequenceReader(parts.target)
+            for done, i in enumerate(missing, 1):
+                case, reply = cases[i], Reply([], "", False)
+                with store.writing(case) as file:
+                    _write(file, prompt_logits(reader, case))
+                    if case.max_tokens:
+                        reply = greedy_reply(model, case)  # finds the prompt in the cache
+                    _write(file, answer_logits(reader, case, reply.tokens))
+                    records[i] = Record(reply, kv_bytes_per_token(parts.target.backend))
+                    write_record(file, records[i])
+                progress(_STAGE, done / len(missing))
+    return [records[i] for i in range(len(cases))]
+
+
+def kv_bytes_per_token(backend: Backend) -> float:
+    return backend.kv_bytes / max(backend.length, 1)
+
+
+def _write(file: BinaryIO, passes: Iterable[Logits]) -> None:
+    for logits in passes:
+        check_finite(logits, "the reference")
+        write_logits(file, logits)
+
+
+def _borrowed_draft(bundle: Bundle) -> Bundle | None:
+    """The evaluated bundle's draft, with its whole head. It speeds answers and changes none."""
+    if (draft := bundle.manifest.draft) is None:
+        return None
+    tensors = {name: tensor for name, tensor in draft.tensors.items() if name != "trimmed_head"}
+    whole = dataclasses.replace(draft, tensors=tensors)
+    return Bundle(bundle.folder, dataclasses.replace(bundle.manifest, target=whole, draft=None))
