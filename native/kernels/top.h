@@ -16,7 +16,7 @@ void top(const float* logits, int n, int k, int32_t* ids, float* logprobs) {
   float tail[kChunk];
   const int whole = n / kChunk * kChunk;
   for (int i = 0; i < kChunk; ++i) tail[i] = whole + i < n ? logits[whole + i] : -kInfinity;
-  for (int i = 0; i < k; ++i) ids[i] = i, logprobs[i] = -kInfinity;
+  for (int i = 0; i < k; ++i) ids[i] = -1, logprobs[i] = -kInfinity;
 
   GroupSum sum;  // of exp(logit - reference)
   float reference = -1e30f;
@@ -42,6 +42,12 @@ void top(const float* logits, int n, int k, int32_t* ids, float* logprobs) {
       Lanes& part = sum.parts[i / kLanes % kGroupRegisters];
       part = part + exponential(load(chunk + i) - splat(reference));
     }
+  }
+  // Where fewer than k tokens are possible, the lowest ids that are left fill the list.
+  for (int id = 0; ids[k - 1] < 0; ++id) {
+    int rank = 0;
+    while (ids[rank] >= 0 && ids[rank] != id) ++rank;
+    ids[rank] = id;
   }
   const float normalizer = reference + __builtin_logf(sum.total());
   for (int i = 0; i < k; ++i) logprobs[i] -= normalizer;

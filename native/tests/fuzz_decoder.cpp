@@ -176,7 +176,7 @@ class Calls {
     std::vector<float> logprobs(k);
     kernels_.top(logits.data(), size, k, ids.data(), logprobs.data());
     for (int32_t id : ids)
-      if (id < 0 || id >= size) std::abort();
+      if (id < 0 || id >= size || std::count(ids.begin(), ids.end(), id) > 1) std::abort();
   }
 
   Input& input_;

@@ -185,6 +185,9 @@ class Trial {
     for (float& logit : logits) logit = std::floor(logit);  // makes ties
     check_top(kernels_, logits, kMaxTop);
     check_top(kernels_, Logits(logits.begin(), logits.begin() + 7), 7);
+    for (size_t i = 1; i < logits.size(); ++i)
+      if (i != 3 && i != 100) logits[i] = -INFINITY;  // as a grammar masks them
+    check_top(kernels_, logits, 6);
   }
 
   Decoder decoder_;
