@@ -40,7 +40,7 @@ endfunction()
 
 if(EDGESPEC_EMULATE_X86)
   target_compile_definitions(edgespec_core PRIVATE EDGESPEC_EMULATE_X86)
-  target_compile_options(edgespec_core PRIVATE -Wno-psabi)
+  target_compile_options(edgespec_core PRIVATE -O1 -Wno-psabi)  # SIMDe is slow to optimise
 endif()
 # The compiler knows its target. CMAKE_SYSTEM_PROCESSOR names the host in macOS cross builds.
 check_cxx_symbol_exists(__x86_64__ cstddef TARGETS_X86)
