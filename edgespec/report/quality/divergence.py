@@ -26,9 +26,7 @@ def score_case(reader: Reader, case: Case, answer: Sequence[int], store: Store) 
     targets = iter([*(case.prompt[i] for i in case.scored), *answer])
     scores = [np.empty((0, 4))]
     with store.reading(case) as file:
-        for logits in itertools.chain(
-            prompt_logits(reader, case), answer_logits(reader, case, answer)
-        ):
+        for logits in itertools.chain(prompt_logits(reader, case), answer_logits(reader, answer)):
             check_finite(logits, "the model")
             reference = store.read_logits(file, len(logits))
             scores.append(compare(reference, logits, list(itertools.islice(targets, len(logits)))))

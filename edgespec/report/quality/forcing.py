@@ -22,34 +22,29 @@ class Reader(Protocol):
 
 class SequenceReader:
     def __init__(self, sequence: CachedSequence) -> None:
-        self._backend = sequence.backend
         self.rewind, self.append = sequence.rewind, sequence.append
-
-    def end_prompt(self) -> None:
-        if end_prompt := getattr(self._backend, "end_prompt", None):
-            end_prompt()
+        self.end_prompt = sequence.backend.end_prompt
 
 
 def prompt_logits(reader: Reader, case: Case) -> Iterator[Logits]:
     """A row for each scored token, and one for the answer's first token if the case has one."""
-    prompt, scored = case.prompt, case.scored
-    if scored:
-        _catch_up(reader, prompt[: scored.start - 1])
-        yield from _passes(reader, prompt[scored.start - 1 : scored.stop - 1])
+    prompt = case.prompt
+    scored = case.scored or range(len(prompt), len(prompt))
+    catch_up(reader, prompt[: scored.start - 1])  # the only rewind: ZipCache's loses everything
+    yield from _passes(reader, prompt[scored.start - 1 : scored.stop - 1])
     if case.max_tokens:
-        _catch_up(reader, prompt[:-1])
-        yield reader.append(prompt[-1:], 1)
+        yield reader.append(prompt[scored.stop - 1 :], 1)
 
 
-def answer_logits(reader: Reader, case: Case, answer: Sequence[int]) -> Iterator[Logits]:
-    """A row for each token of the answer but the first, from the cache that decoding would have."""
+def answer_logits(reader: Reader, answer: Sequence[int]) -> Iterator[Logits]:
+    """A row for each token of the answer but the first. The cache must hold just the prompt."""
     if answer:
-        _catch_up(reader, case.prompt)
         reader.end_prompt()
         yield from _passes(reader, answer[:-1])
 
 
-def _catch_up(reader: Reader, tokens: Sequence[int]) -> None:
+def catch_up(reader: Reader, tokens: Sequence[int]) -> None:
+    """Leave the cache holding exactly these tokens."""
     for start in range(reader.rewind(tokens), len(tokens), _PASS_ROWS):
         reader.append(tokens[start : start + _PASS_ROWS], 0)
 

@@ -8,7 +8,7 @@ from edgespec.bundle.manifest import Bundle
 from edgespec.export.progress import Progress
 from edgespec.report.quality.cases import Case
 from edgespec.report.quality.divergence import check_finite
-from edgespec.report.quality.forcing import SequenceReader, answer_logits, prompt_logits
+from edgespec.report.quality.forcing import SequenceReader, answer_logits, catch_up, prompt_logits
 from edgespec.report.quality.store import Record, Reply, Store, write_logits, write_record
 from edgespec.report.quality.tasks import greedy_reply
 from edgespec.runtime.backends.contract import Backend, Logits
@@ -43,7 +43,8 @@ def reference_records(
                     _write(file, prompt_logits(reader, case))
                     if case.max_tokens:
                         reply = greedy_reply(model, case)  # finds the prompt in the cache
-                    _write(file, answer_logits(reader, case, reply.tokens))
+                        catch_up(reader, case.prompt)
+                    _write(file, answer_logits(reader, reply.tokens))
                     records[i] = Record(reply, kv_bytes_per_token(parts.target.backend))
                     write_record(file, records[i])
                 progress(_STAGE, done / len(missing))

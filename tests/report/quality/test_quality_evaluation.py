@@ -88,6 +88,11 @@ def test_a_small_cache_shows_in_the_long_text(run):
     assert report.model.kv_bytes_per_token < report.reference.kv_bytes_per_token
 
 
+def test_zipcache_shows_only_in_answers(run):
+    kinds = run("f16", kv="zipcache", recall_tokens=500).model.divergence
+    assert kinds["long text"].kl.value < kinds["recall answers"].kl.value / 10
+
+
 def test_onnx_is_judged_by_the_same_reference(run):
     assert run("f16", backend="onnx").model.divergence["all"].kl.value < 1e-3
 
@@ -156,14 +161,14 @@ def test_the_prompt_ends_before_the_answer_runs():
             pass
 
         def truncate(self, length):
-            return 0 if "end" in events else length
+            return 0  # as ZipCache does
 
         def end_prompt(self):
             events.append("end")
 
     events, reader = [], SequenceReader(CachedSequence(Backend()))
     case = Case([1, 2, 3, 4, 5, 6], range(2, 4), 3, "any")
-    rows = [*prompt_logits(reader, case), *answer_logits(reader, case, [7, 8, 9])]
+    rows = [*prompt_logits(reader, case), *answer_logits(reader, [7, 8, 9])]
     assert events == [1, 2, 3, 4, 5, 6, "end", 7, 8]
     assert np.concatenate(rows).ravel().tolist() == [2, 3, 6, 7, 8]
 
