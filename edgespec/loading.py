@@ -1,17 +1,17 @@
 """Joins export to the runtime: any kind of source in, a model out."""
 
 import contextlib
-import hashlib
 import os
-import re
-import sys
+import shutil
 from pathlib import Path
 
+from edgespec.bundle.cache_modes import KV_MODES
 from edgespec.bundle.manifest import MANIFEST_NAME, VERSION, Bundle
 from edgespec.bundle.reading import open_bundle
+from edgespec.cache import cache_folder, entry_name
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.progress import Progress, silent
-from edgespec.runtime.backends.opening import KV_BITS, Hardware
+from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.model import Model
 from edgespec.runtime.parts import Parts, open_parts
 from edgespec.runtime.settings import check_choice, check_integer
@@ -41,10 +41,10 @@ def load_parts(
     progress: Progress = silent,
 ) -> Parts:
     if kv is not None:
-        check_choice("kv", kv, ("auto", *KV_BITS))
+        check_choice("kv", kv, KV_MODES)
     if context is not None:
         check_integer("context", context, 1)
-    if draft is not None and not _is_bundle(source) and not _is_bundle(draft):
+    if draft is not None and not is_bundle(source) and not is_bundle(draft):
         bundle, other_draft = _cached_export(source, draft, progress), None
     else:
         bundle = find_bundle(source, progress)
@@ -53,20 +53,12 @@ def load_parts(
 
 
 def find_bundle(source: Source, progress: Progress = silent) -> Bundle:
-    if _is_bundle(source):
+    if is_bundle(source):
         return open_bundle(Path(source).expanduser())
     return _cached_export(source, None, progress)
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("EDGESPEC_CACHE"):
-        return Path(chosen).expanduser()
-    usual = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
-    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
-    return Path(os.environ.get(variable) or usual) / "edgespec"
-
-
-def _is_bundle(source: Source) -> bool:
+def is_bundle(source: Source) -> bool:
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"a model is a folder or a Hugging Face id, not {source!r}")
     try:
@@ -79,30 +71,23 @@ def _is_bundle(source: Source) -> bool:
 
 def _cached_export(source: Source, draft: Source | None, progress: Progress) -> Bundle:
     names = [os.fspath(name) for name in (source, draft) if name is not None]
-    key = hashlib.sha256(repr((VERSION, [_identity(name) for name in names])).encode()).hexdigest()
-    label = re.sub(r"[^\w.-]+", "-", Path(names[0]).name, flags=re.ASCII)[:60]
-    folder = cache_folder() / "bundles" / f"{label}-{key[:16]}"
+    folder = cache_folder() / "bundles" / entry_name(names, VERSION)
     with contextlib.suppress(EdgespecError):  # absent or damaged: export it again
         return open_bundle(folder)
     try:
-        from edgespec.export.pipeline import Recipe, export_bundle
+        from edgespec.export.pipeline import export_bundle
+        from edgespec.export.recipe import Recipe
+        from edgespec.export.resuming import exclusive
 
-        recipe = Recipe(names[0], names[1] if draft is not None else None)
-        return export_bundle(recipe, folder, force=folder.exists(), progress=progress)
+        with exclusive(folder.name):
+            with contextlib.suppress(EdgespecError):  # another first run has just finished
+                return open_bundle(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+            recipe = Recipe(names[0], names[1] if draft is not None else None)
+            return export_bundle(recipe, folder, progress=progress)
     except ImportError as error:
         raise EdgespecError(
             f"{names[0]} is not a bundle, and exporting it needs the package {error.name}"
         ) from error
-    except EdgespecError:
-        with contextlib.suppress(EdgespecError):  # another first run may have finished meanwhile
-            return open_bundle(folder)
-        raise
-
-
-def _identity(name: str) -> object:
-    """A folder is known by its files too, so that a changed checkpoint is exported again."""
-    with contextlib.suppress(OSError, RuntimeError, ValueError):
-        folder = Path(name).expanduser().resolve()
-        files = sorted((path.name, path.stat()) for path in folder.iterdir() if path.is_file())
-        return str(folder), [(file, status.st_size, status.st_mtime_ns) for file, status in files]
-    return name
+    except OSError as error:
+        raise EdgespecError(f"cannot use the cache, which EDGESPEC_CACHE moves: {error}") from error

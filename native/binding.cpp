@@ -85,6 +85,7 @@ void bind_shape(nb::module_& module) {
       .def_rw("attention_softcap", &Shape::attention_softcap)
       .def_rw("logit_softcap", &Shape::logit_softcap)
       .def_rw("gelu", &Shape::gelu)
+      .def_rw("salient_share", &Shape::salient_share)
       .def_rw("layers", &Shape::layers)
       .def_rw("rotaries", &Shape::rotaries)
       .def_rw("matrix_bits", &Shape::matrix_bits);
@@ -127,6 +128,7 @@ void bind_decoder(nb::module_& module) {
            },
            nb::arg(), nb::arg(), nb::arg().noconvert())
       .def("commit", [](Decoder& self, Tokens path) { Turn(self.pool()), self.commit(path); })
+      .def("end_prompt", [](Decoder& self) { Turn(self.pool()), self.end_prompt(); })
       .def("truncate",
            [](Decoder& self, int length) { return Turn(self.pool()), self.truncate(length); });
 }

@@ -1,6 +1,7 @@
 #include "cache.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/layout.h"
 
@@ -73,7 +74,9 @@ template <class Self, class Visit> void LayerCache::each_precise(Self& self, con
   if (self.values_.bits() == 4) visit(self.precise_values_);
 }
 
-void LayerCache::describe(Attention& job) const {
+void LayerCache::describe(Attention& job) {
+  job.sink_pages = tallies() ? int(tallies_[0].size()) : sink_pages_;
+  job.attention = tallies() ? tallies_[job.head].data() : nullptr;
   job.keys = keys_.table();
   job.values = values_.table();
   job.precise_keys = (keys_.bits() == 4 ? precise_keys_ : keys_).table();
@@ -86,9 +89,10 @@ size_t LayerCache::bytes(int slots) const {
 }
 
 void LayerCache::allocate(Arena& arena, int first_slot, int end_slot) {
-  // No query reads the first page at 4 bits.
+  const int sinks = tallies() ? 0 : sink_pages_ * kPage;  // no query reads these at 4 bits
   for (PageStore* store : {&keys_, &values_})
-    store->allocate(arena, std::max(first_slot, store->bits() == 4 ? kPage : 0), end_slot);
+    store->allocate(arena, std::max(first_slot, store->bits() == 4 ? sinks : 0), end_slot);
+  for (std::vector<float>& tally : tallies_) tally.resize(end_slot);
   each_precise(*this, [&](PageStore& store) { store.allocate(arena, first_slot, end_slot); });
 }
 
@@ -106,8 +110,9 @@ void LayerCache::move(int head, int from, int to) {
 }
 
 void LayerCache::slide_window(int length, int held) {
+  if (tallies()) return;
   each_precise(*this, [&](PageStore& store) {
-    for (int page = 1; page < precise_page(length); ++page)
+    for (int page = sink_pages_; page < precise_page(length); ++page)
       if (page < precise_page(held) || page * kPage >= held) store.release(page);
   });
 }
@@ -124,6 +129,38 @@ bool LayerCache::can_resume_at(int length) const {
 void LayerCache::truncate(int length) {
   for (PageStore* store : {&keys_, &values_, &precise_keys_, &precise_values_})
     store->release_from(divide_up(length, kPage));
+}
+
+void LayerCache::start_tally(int heads) {
+  tallies_.assign(heads, {});
+  sink_pages_ = 1;
+}
+
+void LayerCache::keep_salient(int length, float share) {
+  const int old_pages = std::max(precise_page(length), 1);
+  sink_pages_ = std::min(old_pages, 1 + int(share * float(length) / kPage));
+  const int old = std::min(old_pages * kPage, length), kept = std::min(sink_pages_ * kPage, old);
+  std::vector<int> order(old);
+  for (int head = 0; head < int(tallies_.size()); ++head) {
+    // An early entry has met more queries, so the mean counts and not the sum.
+    const auto saliency = [&](int slot) {
+      const float mean = tallies_[head][slot] / float(length - slot);
+      return mean >= 0 ? mean : 0;  // NaN would break the sort
+    };
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(),
+                     [&](int a, int b) { return saliency(a) > saliency(b); });
+    for (int rising = 0, sinking = kept; rising < kept; ++rising) {
+      if (order[rising] < kept) continue;
+      while (order[sinking] >= kept) ++sinking;
+      const int salient = order[rising], faint = order[sinking++];
+      for (PageStore* store : {&precise_keys_, &precise_values_}) store->move(head, salient, faint);
+      for (PageStore* store : {&keys_, &values_}) store->move(head, faint, salient);
+    }
+  }
+  tallies_.clear();
+  for (int page = 0; page < sink_pages_; ++page) keys_.release(page), values_.release(page);
+  slide_window(length, 0);
 }
 
 }  // namespace edgespec

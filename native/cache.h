@@ -36,6 +36,10 @@ class PageStore {
 
 // Where keys or values have 4 bits, the first page and the latest two are also kept at 8 bits.
 // Which copy a query reads depends on positions alone, so batching cannot change a result.
+//
+// ZipCache (He et al., 2024) reads a whole prompt at 8 bits while it tallies attention. Then each
+// head swaps its most attended entries into the first pages, which stay precise. Keys carry their
+// own position, so their order does not matter.
 class LayerCache {
  public:
   LayerCache(const Shape& shape, const LayerShape& layer);
@@ -46,7 +50,8 @@ class LayerCache {
   bool rotates_keys() const { return keys_.bits() < 16; }
   bool rotates_values() const { return values_.bits() < 16; }
   bool has_window() const { return keys_.bits() == 4 || values_.bits() == 4; }
-  void describe(Attention& job) const;
+  bool tallies() const { return !tallies_.empty(); }
+  void describe(Attention& job);
   size_t bytes(int slots) const;
 
   void allocate(Arena& arena, int first_slot, int end_slot);
@@ -56,11 +61,15 @@ class LayerCache {
   void slide_window(int length, int held);
   bool can_resume_at(int length) const;
   void truncate(int length);
+  void start_tally(int heads);
+  void keep_salient(int length, float share);
 
  private:
   template <class Self, class Visit> static void each_precise(Self& self, const Visit& visit);
 
   PageStore keys_, values_, precise_keys_, precise_values_;
+  int sink_pages_ = 1;
+  std::vector<std::vector<float>> tallies_;  // [head][slot], while a prompt is being read
 };
 
 }  // namespace edgespec

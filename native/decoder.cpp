@@ -22,6 +22,7 @@ Decoder::Decoder(std::shared_ptr<Pool> pool, const Kernels& kernels, Shape shape
       shape_(checked(std::move(shape))),
       weights_(shape_, pool_->threads()) {
   for (const LayerShape& layer : shape_.layers) caches_.emplace_back(shape_, layer);
+  truncate(0);
 }
 
 size_t Decoder::kv_bytes() const {
@@ -57,7 +58,8 @@ void Decoder::forward(const std::vector<int>& tokens, const std::vector<int>& pa
     prepare(stream, shape_.hidden, layer.attention_norm.data());
     project_qkv(layer);
     store_keys(index);
-    if (outputs == 0 && index + 1 == caches_.size()) return;  // the rest only feeds the logits
+    // The rest of the last layer only feeds the logits.
+    if (outputs == 0 && index + 1 == caches_.size() && !caches_[index].tallies()) return;
     attend(index);
     prepare(mixed_.data(), layer.o.columns, nullptr);
     add_to_stream(layer.o, narrow_, layer.o_bias, layer.attention_out_norm);
@@ -123,12 +125,24 @@ void Decoder::commit(const std::vector<int>& path) {
 
 int Decoder::truncate(int length) {
   require(length >= 0, "the length is negative");
-  length = std::min(length, length_);
+  length = shape_.salient_share > 0 ? 0 : std::min(length, length_);
   const auto resumable = [&](const LayerCache& cache) { return cache.can_resume_at(length); };
   while (!std::all_of(caches_.begin(), caches_.end(), resumable)) --length;
   for (LayerCache& cache : caches_) cache.truncate(length);
+  for (size_t index = 0; shape_.salient_share > 0 && index < caches_.size(); ++index) {
+    // A sliding window finds its entries by their slots, so those cannot be swapped.
+    const LayerShape& layer = shape_.layers[index];
+    if (layer.key_bits == 4 && layer.value_bits == 4 && layer.window == 0)
+      caches_[index].start_tally(shape_.kv_heads);
+  }
   pending_.clear();
   return held_ = length_ = length;
+}
+
+void Decoder::end_prompt() {
+  pending_.clear();
+  for (LayerCache& cache : caches_)
+    if (cache.tallies()) cache.keep_salient(length_, shape_.salient_share);
 }
 
 }  // namespace edgespec

@@ -29,7 +29,10 @@ class Decoder {
                float* logits);
   void commit(const std::vector<int>& path);
   // Returns the length reached, which is less where the precise window has moved on.
+  // ZipCache always goes back to 0.
   int truncate(int length);
+  // Under ZipCache, compresses the committed tokens. Otherwise it does nothing.
+  void end_prompt();
 
  private:
   struct Node {
@@ -48,6 +51,7 @@ class Decoder {
   void place_head(size_t layer, int row, float* head, const std::vector<float>& norm) const;
   void store_keys(size_t layer);
   void attend(size_t layer);
+  void attend_queries(size_t layer, int head, int first, int count, int thread);
   void widen(const LayerWeights& layer);
   void add_to_stream(const Matrix& matrix, const Activations& input,
                      const std::vector<float>& bias, const std::vector<float>& norm);

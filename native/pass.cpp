@@ -109,42 +109,52 @@ void Decoder::store_keys(size_t layer) {
 }
 
 void Decoder::attend(size_t layer) {
-  const int size = shape_.head_dim, window = shape_.layers[layer].window;
-  const int group = shape_.heads / shape_.kv_heads, per_head = rows_ * group;
-  const size_t stride = size_t(shape_.heads + 2 * shape_.kv_heads) * size;
+  const int queries = rows_ * shape_.heads / shape_.kv_heads;
   // With few key heads, their queries are split further so that every thread has a fair share.
   const int wanted = divide_up(2 * pool_->threads(), shape_.kv_heads);
-  const int parts = std::max(divide_up(per_head, kMaxQueries), std::min(wanted, per_head));
-  const LayerCache& cache = caches_[layer];
-  pool_->run(shape_.kv_heads * parts, [&](int task, int thread) {
-    const int head = task / parts, part = task % parts;
-    const int first = per_head * part / parts, count = per_head * (part + 1) / parts - first;
-    alignas(64) float vectors[kMaxQueries][kMaxHeadDim];
-    Query queries[kMaxQueries];
-    for (int i = 0; i < count; ++i) {
-      const int row = (first + i) / group, column = (head * group + (first + i) % group) * size;
-      const float* source = qkv_.data() + row * stride + column;
-      std::copy_n(source, size, vectors[i]);
-      place_head(layer, row, vectors[i], weights_.layers[layer].q_norm);
-      const float scale = shape_.attention_scale;
-      for (int d = 0; d < size; ++d) vectors[i][d] *= scale;
-      const int depth = path_starts_[row + 1] - path_starts_[row], position = length_ + depth - 1;
-      const int precise = std::min(LayerCache::precise_page(position), length_ / kPage);
-      queries[i] = {vectors[i],
-                    mixed_.data() + size_t(row) * shape_.heads * size + column,
-                    window ? std::max(0, position + 1 - window) : 0,
-                    cache.has_window() ? precise : 0,
-                    paths_.data() + path_starts_[row],
-                    depth};
+  const int parts = std::max(divide_up(queries, kMaxQueries), std::min(wanted, queries));
+  const int together = caches_[layer].tallies() ? parts : 1;  // a head's tally is one sum
+  pool_->run(shape_.kv_heads * parts / together, [&](int task, int thread) {
+    for (int piece = task * together; piece < (task + 1) * together; ++piece) {
+      const int first = queries * (piece % parts) / parts;
+      const int end = queries * (piece % parts + 1) / parts;
+      attend_queries(layer, piece / parts, first, end - first, thread);
     }
-    float* scores = scores_.data() + thread * kMaxQueries * score_stride_;
-    Attention job{{}, {}, {}, {}, head, size, length_, shape_.attention_softcap,
-                  queries, count, scores, score_stride_};
-    cache.describe(job);
-    kernels_.attend(job);
-    if (cache.rotates_values())
-      for (int i = 0; i < count; ++i) kernels_.hadamard(queries[i].out, size);
   });
+}
+
+// A key head's queries are numbered row by row.
+void Decoder::attend_queries(size_t layer, int head, int first, int count, int thread) {
+  const int size = shape_.head_dim, window = shape_.layers[layer].window;
+  const int group = shape_.heads / shape_.kv_heads;
+  const size_t stride = size_t(shape_.heads + 2 * shape_.kv_heads) * size;
+  const float scale = shape_.attention_scale;
+  LayerCache& cache = caches_[layer];
+  alignas(64) float vectors[kMaxQueries][kMaxHeadDim];
+  Query queries[kMaxQueries];
+  for (int i = 0; i < count; ++i) {
+    const int row = (first + i) / group, column = (head * group + (first + i) % group) * size;
+    std::copy_n(qkv_.data() + row * stride + column, size, vectors[i]);
+    place_head(layer, row, vectors[i], weights_.layers[layer].q_norm);
+    for (int d = 0; d < size; ++d) vectors[i][d] *= scale;
+    const int depth = path_starts_[row + 1] - path_starts_[row], position = length_ + depth - 1;
+    const int precise = std::min(LayerCache::precise_page(position), length_ / kPage);
+    queries[i] = {vectors[i],
+                  mixed_.data() + size_t(row) * shape_.heads * size + column,
+                  window ? std::max(0, position + 1 - window) : 0,
+                  cache.has_window() ? precise : 0,
+                  paths_.data() + path_starts_[row],
+                  depth};
+  }
+  Attention job{};
+  job.head = head, job.head_dim = size, job.committed = length_;
+  job.softcap = shape_.attention_softcap;
+  job.queries = queries, job.count = count;
+  job.scores = scores_.data() + thread * kMaxQueries * score_stride_, job.stride = score_stride_;
+  cache.describe(job);
+  kernels_.attend(job);
+  if (cache.rotates_values())
+    for (int i = 0; i < count; ++i) kernels_.hadamard(queries[i].out, size);
 }
 
 // A panel of gate and up is exactly one block of the next input, so it is quantised on the spot.

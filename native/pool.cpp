@@ -10,7 +10,8 @@ constexpr int kMaxThreads = 256;
 constexpr uint64_t kOpen = 1 << 16, kJob = kOpen << 1, kWorkers = kOpen - 1;
 // Longer than Python takes between two passes.
 constexpr std::chrono::milliseconds kSpinTime{2};
-constexpr int kSpinsBeforeYield = 512;
+// A yield can hand another program a whole time slice, so it is for long waits only.
+constexpr int kSpinsBeforeYield = 8192;
 
 void relax(int spins) {
   if (spins % kSpinsBeforeYield == 0) return std::this_thread::yield();

@@ -30,6 +30,7 @@ void Shape::check() const {
   require(within(vocabulary, kMaxVocabulary), "the vocabulary size is out of range");
   require(within(context, kMaxContext), "the context length is out of range");
   require(!layers.empty() && layers.size() <= kMaxLayers, "the layer count is out of range");
+  require(salient_share >= 0 && salient_share <= 1, "the salient share is out of range");
   for (const LayerShape& layer : layers) {
     require(layer.window >= 0, "a window is negative");
     require(layer.rotary >= -1 && layer.rotary < int(rotaries.size()), "a rotary is missing");

@@ -23,6 +23,7 @@ struct Shape {
   float norm_epsilon = 0, attention_scale = 1, embedding_scale = 1;
   float attention_softcap = 0, logit_softcap = 0;
   bool gelu = false;
+  float salient_share = 0;  // of a prompt's tokens, which a 4-bit cache keeps precise (ZipCache)
   std::vector<LayerShape> layers;
   std::vector<Rotary> rotaries;
   std::map<std::string, int> matrix_bits;  // by tensor name; no "head" means a tied one

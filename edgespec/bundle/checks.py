@@ -73,10 +73,11 @@ def _check_file(folder: Path, name: str, record: FileRecord) -> None:
 def _check_model(model: StoredModel, file_size: int, where: str) -> None:
     architecture = model.architecture
     layout.check_architecture(architecture, where)
-    if len(model.kv_bits) != len(architecture.layers) or any(
-        bits not in _KV_BITS for pair in model.kv_bits for bits in pair
-    ):
-        raise EdgespecError(f"{where}: kv_bits must hold a pair of 4, 8 or 16 for each layer")
+    for plan in (model.kv_bits, model.auto_kv_bits or model.kv_bits):
+        if len(plan) != len(architecture.layers) or any(
+            bits not in _KV_BITS for pair in plan for bits in pair
+        ):
+            raise EdgespecError(f"{where}: kv_bits must hold a pair of 4, 8 or 16 for each layer")
 
     shapes = layout.tensor_shapes(architecture)
     for name in shapes:

@@ -94,6 +94,8 @@ class StoredModel:
     tensors: dict[str, Tensor]
     graphs: dict[str, str]  # kind -> file name
     kv_bits: tuple[tuple[int, int], ...]  # (key, value) by layer: 16, 8 or 4
+    auto_kv_bits: tuple[tuple[int, int], ...] | None = None  # what `auto` chose, if it was measured
+    zipcache: bool = False  # with 4 bits, a prompt's most attended tokens stay precise
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _convert(value: Any, kind: Any, path: str) -> Any:
-    if kind in (int, float, str):
+    if kind in (int, float, str, bool):
         return _scalar(value, kind, path)
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):  # always `X | None`
@@ -90,6 +90,8 @@ def _scalar(value: Any, kind: type, path: str) -> Any:
         raise _Mismatch(path, "must be a whole number from 0 to 2^53")
     if kind is float and (type(value) not in (int, float) or not abs(value) <= sys.float_info.max):
         raise _Mismatch(path, "must be a finite number")
+    if kind is bool and type(value) is not bool:
+        raise _Mismatch(path, "must be true or false")
     if kind is str and (type(value) is not str or value.encode(errors="ignore").decode() != value):
         raise _Mismatch(path, "must be text")
     return kind(value)

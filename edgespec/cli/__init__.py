@@ -6,8 +6,14 @@ import sys
 
 import typer
 
+from edgespec.cli.bench import bench
+from edgespec.cli.chat import chat
+from edgespec.cli.doctor import doctor
+from edgespec.cli.eval import evaluate
 from edgespec.cli.export import export
+from edgespec.cli.inspect import inspect
 from edgespec.cli.run import run
+from edgespec.cli.serve import serve
 from edgespec.errors import EdgespecError, UsageError
 
 app = typer.Typer(
@@ -16,8 +22,8 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, export):
-    app.command()(command)
+for command in (run, chat, export, bench, evaluate, inspect, doctor, serve):
+    app.command("eval" if command is evaluate else None)(command)
 
 
 def main() -> None:

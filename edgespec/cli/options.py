@@ -1,5 +1,6 @@
 """The arguments and flags that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -24,7 +25,7 @@ Context = Annotated[
     int | None, Option(help="The most tokens in prompt and answer.", rich_help_panel=_LOADING)
 ]
 Kv = Annotated[
-    str | None, Option(help="The cache's precision: f16, int8 or int4.", rich_help_panel=_LOADING)
+    str | None, Option(help="The cache: auto, f16, int8, int4 or zipcache.", rich_help_panel=_LOADING)
 ]
 
 Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
@@ -41,3 +42,9 @@ MinP = Annotated[float, Option(help="0 keeps all tokens.", rich_help_panel=_SAMP
 RepetitionPenalty = Annotated[float, Option(help="1 is none.", rich_help_panel=_SAMPLING)]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+Prompts = Annotated[
+    Path | None, Option(metavar="FILE", help="JSON Lines or text. By default, a built-in set.")
+]
+Limit = Annotated[int | None, Option(metavar="N", help="Use an even sample of N prompts.")]
+JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")]

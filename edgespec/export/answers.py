@@ -1,7 +1,6 @@
 """Has the target answer the calibration prompts, and notes what it thought at each token."""
 
-import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,7 +14,7 @@ from edgespec.runtime.top import Top, top_tokens
 
 TOP = 16
 _BATCH = 16  # answers written side by side, as branches of one tree
-_ANSWER_TOKENS = 176
+ANSWER_TOKENS = 176
 _PROMPT_TOKENS = 512
 _TEMPERATURE = 0.6  # greedy answers would repeat themselves
 
@@ -49,18 +48,18 @@ def encode_prompts(codec: TextCodec, prompts: Sequence[Prompt], context: int) ->
 
 
 def write_answers(
-    backend: Backend, samples: Sequence[Sample], stop_tokens: Collection[int], deadline: float
+    backend: Backend, samples: Sequence[Sample], stop_tokens: Collection[int], expired: Callable[[], bool]
 ) -> Iterator[Sample]:
-    """Fill in the samples, a batch at a time, until `time.monotonic()` reaches the deadline."""
+    """Fill in the samples, a batch at a time, until time has expired."""
     sequence = CachedSequence(backend)
     for first in range(0, len(samples), _BATCH):
         batch = samples[first : first + _BATCH]
         for text in (sample for sample in batch if sample.is_text):
-            if time.monotonic() < deadline:
+            if not expired():
                 text.top, text.logprobs = read_through(sequence, text.tokens, text.start, TOP)
         prompts = [sample for sample in batch if not sample.is_text]
-        if prompts and time.monotonic() < deadline:
-            _answer_together(sequence, prompts, stop_tokens, deadline, seed=first)
+        if prompts and not expired():
+            _answer_together(sequence, prompts, stop_tokens, expired, seed=first)
         yield from (sample for sample in batch if sample.top)
 
 
@@ -80,7 +79,7 @@ def _answer_together(
     sequence: CachedSequence,
     samples: list[Sample],
     stop_tokens: Collection[int],
-    deadline: float,
+    expired: Callable[[], bool],
     seed: int,
 ) -> None:
     backend, random = sequence.backend, np.random.default_rng(seed)
@@ -100,13 +99,13 @@ def _answer_together(
             tokens.append(token)
         open_answers.append((sample, parent))
     for first in range(0, len(tokens), backend.prompt_rows):
-        if time.monotonic() > deadline:
+        if expired():
             return
         rows = slice(first, first + backend.prompt_rows)
         backend.forward(tokens[rows], parents[rows], 0)
 
     nodes = len(tokens)
-    while open_answers and time.monotonic() < deadline:
+    while open_answers and not expired():
         last_tokens = [sample.tokens[-1] for sample, _ in open_answers]
         logits = backend.forward(last_tokens, [p for _, p in open_answers], len(open_answers))
         top, logprobs = top_tokens(logits, TOP)
@@ -116,7 +115,7 @@ def _answer_together(
             sample.tokens.append(top[row][scores[row].argmax()])
             sample.top.append(top[row])
             sample.logprobs.append(logprobs[row])
-            full = len(sample.top) == _ANSWER_TOKENS or len(sample.tokens) == backend.context
+            full = len(sample.top) == ANSWER_TOKENS or len(sample.tokens) == backend.context
             if not full and sample.tokens[-1] not in stop_tokens:
                 going_on.append((sample, nodes + row))
         nodes, open_answers = nodes + len(last_tokens), going_on

@@ -7,3 +7,7 @@ Progress = Callable[[str, float], None]  # a stage's name, and the share of it t
 
 def silent(stage: str, share: float) -> None:
     pass
+
+
+def by_bytes(progress: Progress, stage: str) -> Callable[[int, int], None]:
+    return lambda done, total: progress(stage, done / total)

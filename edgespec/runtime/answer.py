@@ -88,9 +88,15 @@ class Answer:
         known = self._target.rewind(history[:-1])
         if not self._chunks:
             self._cached_tokens = known
-        logits = self._target.extend(history[known:], 1, lambda: settings.cancelled)
-        if logits is None:
-            return None
+        logits = None
+        # An answer that lost its turn has tokens of its own to run again, after the prompt's.
+        for end in (self._prompt_tokens, len(history)):
+            if missing := history[len(self._target.tokens) : end]:
+                logits = self._target.extend(missing, 1, lambda: settings.cancelled)
+                if logits is None:
+                    return None
+            self._target.backend.end_prompt()
+        assert logits is not None
         history.append(self._sampler.choose(logits[0]))
         self._draft_passes += self._planner.draft_passes if self._planner else 0
         self._planner = self._speculation.plan(

@@ -83,7 +83,7 @@ struct Sweep {
   int precise_page, first_page, end_page;
 
   Page page(bool values, int index, int head) const {
-    const bool precise = index == 0 || index >= precise_page;
+    const bool precise = index < job.sink_pages || index >= precise_page;
     const PageTable& table = values ? (precise ? job.precise_values : job.values)
                                     : (precise ? job.precise_keys : job.keys);
     const uint8_t* start = table.pages[index] + head * table.head_bytes;
@@ -159,6 +159,9 @@ void attend_run(const Attention& job, const Query* queries, int count) {
     apply_scales(keys, scores, job.stride, count);
   }
   for (int q = 0; q < count; ++q) totals[q] = weigh(sweep, queries[q], job.scores + q * job.stride);
+  for (int q = 0; job.attention && q < count; ++q)
+    for (int slot = sweep.first_page * kPage; slot < slots; ++slot)
+      job.attention[slot] += job.scores[q * job.stride + slot] * (1.0f / totals[q]);
   for (int index = sweep.first_page; index < sweep.end_page; ++index) {
     const Page values = sweep.page(true, index, job.head);
     float* weights = job.scores + index * kPage;

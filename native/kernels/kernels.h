@@ -48,13 +48,14 @@ struct Query {
   const float* vector;  // [head_dim], already scaled
   float* out;           // [head_dim]
   int first;            // the earliest position in its window
-  int precise_page;     // pages from here on, and page 0, are read from the precise tables
+  int precise_page;     // pages from here on are read from the precise tables
   const int* path;      // pending slots from the root down to the query itself
   int depth;
 };
 
 struct Attention {
   PageTable keys, values, precise_keys, precise_values;
+  int sink_pages;  // the first pages, which every query reads from the precise tables
   int head;
   int head_dim;
   int committed;
@@ -63,6 +64,7 @@ struct Attention {
   int count;
   float* scores;  // scratch, [kMaxQueries][stride]
   size_t stride;
+  float* attention;  // if given, [slots]: each query's shares are added to it
 };
 
 struct Kernels {

@@ -38,6 +38,9 @@ class Backend(Protocol):
     def truncate(self, length: int) -> int:
         """Forget the pending tree, rewind to at most `length`, and return the length reached."""
 
+    def end_prompt(self) -> None:
+        """The committed tokens are a whole prompt, which some caches then compress."""
+
     def close(self) -> None: ...
 
 

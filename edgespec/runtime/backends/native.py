@@ -1,16 +1,18 @@
 """Runs a bundle's weights through our own kernels. Results do not depend on batching."""
 
 from collections.abc import Sequence
+from time import perf_counter
 
 import numpy as np
 
-from edgespec import _native
+import edgespec._native as _native
 from edgespec.bundle.manifest import BITS, Bundle, StoredModel
 from edgespec.bundle.reading import read_tensor
 from edgespec.errors import EdgespecError
 from edgespec.runtime.backends.contract import Logits
 
 _PANEL_ROWS = 32
+_SALIENT_SHARE = 0.1  # gives ZipCache about the bytes of `auto`
 _SLAB_BYTES = 2 << 20  # read and packed at a time, so that the weights are in memory only once
 
 
@@ -22,6 +24,7 @@ class NativeBackend:
         self, bundle: Bundle, model: StoredModel, *, pool: _native.Pool, kernels: str, context: int
     ) -> None:
         self.context = context
+        self.busy_seconds = 0.0  # inside the extension; the rest of a round is Python's
         self._vocabulary = self._head_rows = model.architecture.vocabulary
         try:
             self._decoder = _native.Decoder(pool, kernels, _shape(model, context))
@@ -43,18 +46,24 @@ class NativeBackend:
 
     def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
         logits = np.empty((outputs, self._head_rows), np.float32)
-        silent = len(tokens) - outputs
+        silent, started = len(tokens) - outputs, perf_counter()
         for start in range(0, len(tokens), _native.MAX_ROWS):
             end = start + _native.MAX_ROWS
             rows = logits[max(start - silent, 0) : max(end - silent, 0)]
             self._decoder.forward(tokens[start:end], parents[start:end], rows)
+        self.busy_seconds += perf_counter() - started
         return logits
 
     def commit(self, path: Sequence[int]) -> None:
+        started = perf_counter()
         self._decoder.commit(path)
+        self.busy_seconds += perf_counter() - started
 
     def truncate(self, length: int) -> int:
         return self._decoder.truncate(length)
+
+    def end_prompt(self) -> None:
+        self._decoder.end_prompt()
 
     def trim_head(self, keep: int, tokens: Sequence[int]) -> None:
         self._decoder.trim_head(keep, tokens)
@@ -84,6 +93,7 @@ def _shape(model: StoredModel, context: int) -> _native.Shape:
     ):
         setattr(shape, field, getattr(architecture, field))
     shape.context = context
+    shape.salient_share = _SALIENT_SHARE if model.zipcache else 0
     shape.gelu = architecture.activation == "gelu_tanh"
     shape.rotaries = [_native.Rotary(r.frequencies, r.scale) for r in architecture.rotaries]
     shape.layers = [

@@ -119,6 +119,9 @@ class OnnxBackend:
         self._tree = PendingTree(max(min(length, self.length), 0))
         return self.length
 
+    def end_prompt(self) -> None:
+        pass
+
     def close(self) -> None:
         self._pass = None
         self._tree = PendingTree(0)

@@ -1,8 +1,8 @@
 """Chooses a backend, and opens models on it."""
 
-import dataclasses
 import logging
 
+from edgespec.bundle.cache_modes import with_cache
 from edgespec.bundle.manifest import Bundle, StoredModel
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.backends.contract import Backend
@@ -11,7 +11,6 @@ from edgespec.runtime.device import MAX_THREADS, default_threads
 from edgespec.runtime.settings import check_choice, check_integer
 
 BACKENDS = ("auto", "native", "onnx")
-KV_BITS = {"f16": 16, "int8": 8, "int4": 4}
 
 _log = logging.getLogger("edgespec")
 
@@ -38,7 +37,7 @@ class Hardware:
         self.threads = threads or default_threads()
         self.kernels = chosen_kernels() if backend == "native" else None
         if self.kernels:
-            from edgespec import _native
+            import edgespec._native as _native
 
             try:
                 self._pool = _native.Pool(self.threads)
@@ -51,15 +50,13 @@ class Hardware:
         if self.kernels:
             from edgespec.runtime.backends.native import NativeBackend
 
-            if kv in KV_BITS:
-                bits = ((KV_BITS[kv], KV_BITS[kv]),) * len(model.kv_bits)
-                model = dataclasses.replace(model, kv_bits=bits)
+            model = with_cache(model, kv) if kv else model
             return NativeBackend(
                 bundle, model, pool=self._pool, kernels=self.kernels, context=context
             )
         from edgespec.runtime.backends.onnx import OnnxBackend
 
-        if kv in ("int8", "int4"):
+        if kv in ("int8", "int4", "zipcache"):
             raise UsageError(f"kv={kv} needs the native backend: onnx keeps its cache in floats")
         return OnnxBackend(
             bundle, model, threads=self.threads, context=context, provider=self.provider

@@ -38,14 +38,14 @@ class DraftModel:
 
     def set_head(self, tokens: Sequence[int]) -> None:
         """VocabTrim (Goel et al., 2025): score only these tokens, and the conversation's own."""
-        self._head, self._in_head, self._base_rows = list(tokens), set(tokens), len(tokens)
+        self._head, self._in_head, self.base_rows = list(tokens), set(tokens), len(tokens)
         if isinstance(backend := self.sequence.backend, TrimsHead):
             backend.trim_head(0, self._head)
 
     def begin(self, history: Sequence[int]) -> None:
         self._slots = {}
         self.sequence.rewind(self._known(history[:-1]))
-        if len(self._head) > self._base_rows + _MAX_ADDED_ROWS:
+        if len(self._head) > self.base_rows + _MAX_ADDED_ROWS:
             self._drop_added_rows()
         self.add_to_head(history)
 
@@ -100,9 +100,9 @@ class DraftModel:
 
     def _drop_added_rows(self) -> None:
         if self._head and isinstance(backend := self.sequence.backend, TrimsHead):
-            backend.trim_head(self._base_rows, [])
-            self._in_head.difference_update(self._head[self._base_rows :])
-            del self._head[self._base_rows :]
+            backend.trim_head(self.base_rows, [])
+            self._in_head.difference_update(self._head[self.base_rows :])
+            del self._head[self.base_rows :]
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """The target's head may be padded further than the draft's."""

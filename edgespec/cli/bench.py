@@ -1,0 +1,70 @@
+"""edgespec bench"""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from typer import Option
+
+from edgespec.cli import options
+from edgespec.cli.outputs import check_writable, write_whole
+from edgespec.cli.terminal import progress_display
+from edgespec.prompts import builtin_prompts, even_sample, read_prompts
+from edgespec.runtime.settings import Settings, check_choice, check_integer
+
+_BUILTIN_LIMIT = 12
+
+
+def bench(
+    source: options.Source,
+    prompts: options.Prompts = None,
+    limit: options.Limit = None,
+    against: Annotated[
+        str, Option(metavar="PEER,...", help="Any of llama.cpp,onnxruntime-genai.")
+    ] = "",
+    json_file: options.JsonFile = None,
+    html_file: Annotated[
+        Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")
+    ] = None,
+    max_tokens: options.MaxTokens = 128,
+    temperature: Annotated[float, Option(help="Also measure sampling at this temperature.")] = 0.0,
+    pass_context: Annotated[int, Option(help="Cached tokens when passes are timed.")] = 256,
+    checkpoint: Annotated[
+        str | None, Option(help="The bundle's checkpoint folder, for the peers to convert.")
+    ] = None,
+    draft: options.Draft = None,
+    backend: options.Backend = "auto",
+    provider: options.Provider = None,
+    threads: options.Threads = None,
+    context: options.Context = None,
+    kv: options.Kv = None,
+) -> None:
+    """Measure what speculation gains on this device, and how near the memory limit it runs."""
+    from edgespec.report.benchmark import Plan, run_benchmark
+    from edgespec.report.memory import Loading
+    from edgespec.report.page import render_page
+    from edgespec.report.peers import PEERS
+    from edgespec.report.terminal import print_report
+
+    peers = list(dict.fromkeys(name.strip() for name in against.split(",") if name.strip()))
+    for peer in peers:
+        check_choice("--against", peer, PEERS)
+    check_integer("--max-tokens", max_tokens, 2)
+    check_integer("--pass-context", pass_context, 0)
+    Settings(temperature=temperature)
+    check_writable(json_file, html_file)
+    if prompts:
+        chosen = even_sample(read_prompts(prompts), limit)
+    else:
+        chosen = even_sample(builtin_prompts("benchmark"), _BUILTIN_LIMIT if limit is None else limit)
+    loading = Loading(source, draft, backend, provider, threads, context, kv)
+    plan = Plan(loading, chosen, max_tokens, temperature, peers, checkpoint, pass_context)
+    with progress_display() as progress:
+        report = run_benchmark(plan, progress)
+    if json_file:
+        write_whole(json_file, json.dumps(dataclasses.asdict(report), indent=1) + "\n")
+    if html_file:
+        write_whole(html_file, render_page(report))
+    print_report(report, Console())

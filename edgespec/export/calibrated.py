@@ -1,0 +1,104 @@
+"""Calibrates a model's weights a layer at a time, saving each, so that the job can resume."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from edgespec.bundle.layout import TRIMMED_HEAD, head_name
+from edgespec.bundle.manifest import Precision
+from edgespec.export import float_model, refinement
+from edgespec.export.refinement import Arrays
+from edgespec.export.weight_file import WeightSource, round_to_nearest
+from edgespec.quant.grid import Quantized
+from edgespec.quant.search import Floats
+
+
+class CalibratedWeights:
+    """The source with its channels rescaled, which computes the same, and its 4-bit rounding.
+
+    The head is always a matrix of its own. A table that is only looked up costs no time, so the
+    embedding can then have more bits, while the head is rounded for the inputs that it meets.
+    """
+
+    def __init__(self, source: WeightSource, work: Path) -> None:
+        self.name, self.architecture = source.name, source.architecture
+        self.tensor_names = tuple(dict.fromkeys([*source.tensor_names, "head"]))
+        self.trimmed_ids: Sequence[int] = ()
+        self._source, self._work = source, work
+        work.mkdir(exist_ok=True)
+        self._saved = lru_cache(maxsize=1)(self._load)
+
+    def calibrate(
+        self,
+        sequences: Sequence[Sequence[int]],
+        progress: Callable[[float], None],
+        *,
+        compensate: bool,
+        measure: bool,
+    ) -> None:
+        """Does whatever the work folder does not hold yet. `measure` makes `harms` available."""
+        if self._path("head").exists():
+            return
+        layers, lengths = len(self.architecture.layers), [len(s) for s in sequences]
+        done = next((i for i in range(layers) if not self._path(f"layers.{i}").exists()), layers)
+        if done:
+            stream = self._load(f"stream.{done}")["stream"]
+        else:
+            stream = float_model.embed(self._source, sequences)
+        moments: dict[str, Floats] = {}
+
+        def observe(name: str, rows: Floats) -> None:
+            moments[name] = rows.T @ rows if compensate else np.einsum("ti,ti->i", rows, rows)
+
+        for index in range(done, layers):
+            progress(index / (layers + 1))
+            tensors = float_model.read_layer(self._source, index)
+            layer = self.architecture, index, tensors, stream, lengths
+            stream = float_model.run_layer(*layer, observe)
+            arrays = refinement.round_layer(tensors, moments)
+            if measure:
+                arrays |= refinement.cache_harms(*layer)
+            if measure and compensate:
+                arrays |= refinement.matrix_harms(*layer, arrays)
+            self._save(f"stream.{index + 1}", {"stream": stream})
+            self._save(f"layers.{index}", arrays)
+            self._path(f"stream.{index}").unlink(missing_ok=True)
+        self._save("head", refinement.round_head(self._source, stream, rescale=True))
+        progress(1)
+
+    def harms(self) -> dict[str, float]:
+        """By `layers.i.` and a matrix's name, `keys` or `values`: the error from 4 bits."""
+        harms = {}
+        for index in range(len(self.architecture.layers)):
+            with np.load(self._path(f"layers.{index}")) as saved:
+                for name in (name for name in saved.files if name.endswith(".harm")):
+                    harms[f"layers.{index}.{name.removesuffix('.harm')}"] = float(saved[name])
+        return harms
+
+    def read(self, name: str, rows: slice | None = None) -> Floats:
+        group, _, part = name.rpartition(".")
+        stored = head_name(self._source.tensor_names) if name == "head" else name
+        values = self._source.read(stored, rows)
+        return refinement.rescaled(values, self._saved(group or "head"), part, rows)
+
+    def quantize(self, name: str, rows: slice, weights: Floats, precision: Precision) -> Quantized:
+        if precision != "int4" or name == "embedding":
+            return round_to_nearest(name, rows, weights, precision)
+        group, _, part = name.rpartition(".")
+        saved, part = (self._saved(group), part) if group else (self._saved("head"), "head")
+        chosen = list(self.trimmed_ids[rows]) if name == TRIMMED_HEAD else rows
+        return Quantized(saved[f"{part}.codes"][chosen], saved[f"{part}.scales"][chosen])
+
+    def _path(self, name: str) -> Path:
+        return self._work / f"{name}.npz"
+
+    def _load(self, name: str) -> Arrays:
+        with np.load(self._path(name)) as saved:
+            return dict(saved)
+
+    def _save(self, name: str, arrays: Arrays) -> None:
+        partial = self._path(f"partial.{name}")
+        np.savez(partial, allow_pickle=False, **arrays)
+        partial.replace(self._path(name))

@@ -1,0 +1,65 @@
+"""Writes the target with calibrated weights, and chooses where more bits go."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from edgespec.bundle.cache_modes import with_cache
+from edgespec.bundle.layout import Shape, tensor_shapes
+from edgespec.bundle.manifest import Precision, StoredModel
+from edgespec.export.calibrated import CalibratedWeights
+from edgespec.export.calibration import Calibration
+from edgespec.export.checkpoint import Checkpoint
+from edgespec.export.model_writer import write_model
+from edgespec.export.progress import Progress, by_bytes
+from edgespec.export.recipe import Recipe
+from edgespec.quant.cache import allocate_bits
+
+_EIGHT_BIT_SHARE = 0.10  # of the weights under `best`, which then reads less than Q4_K_M
+
+
+def refine_target(
+    checkpoint: Checkpoint,
+    rounded: StoredModel,
+    recipe: Recipe,
+    calibration: Calibration,
+    folder: Path,
+    work: Path,
+    progress: Progress,
+) -> StoredModel:
+    """`rounded` is what plain rounding wrote into the folder."""
+    model = rounded
+    if recipe.calibrates_weights:
+        weights = CalibratedWeights(checkpoint, work)
+        weights.calibrate(
+            calibration.sequences(recipe.calibration_tokens),
+            partial(progress, "Calibrating the target"),
+            compensate=recipe.effort == "best",
+            measure=True,
+        )
+        harms, architecture = weights.harms(), checkpoint.architecture
+        if recipe.weights == "int4":
+            precisions: dict[str, Precision] = {"embedding": "int8"}
+            if recipe.effort == "best":
+                precisions |= most_repaying(harms, tensor_shapes(architecture))
+            report = by_bytes(progress, "Writing the target")
+            model = write_model(weights, folder, "target", "int4", report, weights.quantize, precisions)
+        by_layer = [
+            (harms[f"layers.{index}.keys"], harms[f"layers.{index}.values"])
+            for index in range(len(architecture.layers))
+        ]
+        model = dataclasses.replace(model, auto_kv_bits=allocate_bits(by_layer))
+    return with_cache(model, recipe.kv) if recipe.kv else model
+
+
+def most_repaying(harms: Mapping[str, float], shapes: Mapping[str, Shape]) -> dict[str, Precision]:
+    """8 bits for the matrices with the most harm a weight, as far as the budget goes."""
+    sizes = {name: math.prod(shapes[name]) for name in harms if name in shapes}
+    budget = _EIGHT_BIT_SHARE * sum(sizes.values())
+    chosen: dict[str, Precision] = {}
+    for name in sorted(sizes, key=lambda name: -harms[name] / sizes[name]):
+        if sizes[name] <= budget:
+            chosen[name], budget = "int8", budget - sizes[name]
+    return chosen

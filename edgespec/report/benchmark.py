@@ -1,0 +1,176 @@
+"""The benchmark. Every method answers each prompt in turn, so that all meet the same machine."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from edgespec.bundle.traffic import pass_bytes, weight_count
+from edgespec.errors import UsageError
+from edgespec.export.progress import Progress
+from edgespec.cache import cache_folder
+from edgespec.loading import is_bundle, load_parts
+from edgespec.prompts import Prompt, builtin_prompts, even_sample
+from edgespec.report import figures
+from edgespec.report.bandwidth import memory_bandwidth
+from edgespec.report.engine import Timing
+from edgespec.report.memory import Loading, measure_memory
+from edgespec.report.passes import CONTEXT_TOKENS, ROWS, measure_passes
+from edgespec.report.peers import PeerSetup
+from edgespec.report.rivals import Rival, open_rival
+from edgespec.report.summary import Case, Series, summarize
+from edgespec.report.trials import Runner
+from edgespec.report.trimming import sweep_head_sizes
+from edgespec.runtime.backends.opening import Hardware
+from edgespec.runtime.device import cpu_name
+from edgespec.runtime.parts import Parts
+
+_TUNING_PROMPTS = 4
+_WARM_UP_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    loading: Loading
+    prompts: Sequence[Prompt]
+    max_tokens: int = 128
+    temperature: float = 0.0  # above 0, adds the sampled methods
+    against: Sequence[str] = ()
+    checkpoint: str | None = None  # for the peers, where the bundle's record of it is not enough
+    pass_context: int = CONTEXT_TOKENS
+
+
+@dataclass(frozen=True)
+class _Contender:
+    answer: Callable[[Sequence[int], int], Timing]
+    baseline: str = figures.PLAIN
+    twin: str = figures.PLAIN
+
+
+def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
+    loading = plan.loading
+    hardware = Hardware(loading.backend, loading.provider, loading.threads)
+    parts = load_parts(loading.source, loading.draft, hardware, loading.context, loading.kv, progress)
+    with contextlib.ExitStack() as closing:
+        closing.callback(parts.close)
+        runner, target = Runner(parts), parts.bundle.manifest.target
+        cases = [_case(parts, prompt, number) for number, prompt in enumerate(plan.prompts, 1)]
+        # Nothing is tuned or warmed on the prompts that are measured.
+        room = parts.target.backend.context // 2
+        tuning = [
+            encode(parts, prompt)[-room:]
+            for prompt in even_sample(builtin_prompts("calibration"), _TUNING_PROMPTS)
+        ]
+        progress("Measuring memory", 0)
+        load_seconds, peak_memory = measure_memory(loading, cases, plan.max_tokens)
+        bandwidth = memory_bandwidth(hardware.threads)
+        progress("Measuring memory", 1)
+        setup = partial(_peer_setup, plan, parts, [*tuning, *(c.prompt for c in cases)], progress)
+        rivals = [
+            open_rival(name, setup(), tuning, closing, partial(progress, f"Tuning {name}"))
+            for name in plan.against
+        ]
+        runner.answer(tuning[0], _WARM_UP_TOKENS)
+        series = _interleave(_contenders(runner, plan, rivals), cases, plan.max_tokens, progress)
+        peers = {rival.note.name: rival.peer for rival in rivals if rival.peer}
+        pass_costs = measure_passes(
+            parts.target, peers, plan.pass_context, partial(progress, "Timing passes")
+        )
+        answers = [timing.tokens for timing in series[figures.PLAIN].timings]
+        trimming = sweep_head_sizes(
+            runner, cases, answers, plan.max_tokens, partial(progress, "Trimming the draft")
+        )
+    bandwidth = max(bandwidth, memory_bandwidth(hardware.threads))
+    draft = parts.draft_model
+    return figures.Report(
+        figures.Device(cpu_name(), hardware.backend, hardware.kernels, hardware.threads, bandwidth),
+        figures.Workload(
+            target=target.source,
+            draft=draft.source if draft else None,
+            weights=_precision(parts),
+            prompts=len(cases),
+            max_tokens=plan.max_tokens,
+            temperature=plan.temperature or None,
+            target_bytes=pass_bytes(target),
+            target_weights=weight_count(target) + parts.vocabulary * target.architecture.hidden,
+            draft_bytes=pass_bytes(draft, runner.own_head_rows) if draft else None,
+            load_seconds=load_seconds,
+        ),
+        summarize(
+            cases, series, target_bytes=pass_bytes(target), bandwidth=bandwidth, peak_memory=peak_memory
+        ),
+        pass_costs,
+        trimming,
+        [rival.note for rival in rivals],
+    )
+
+
+def encode(parts: Parts, prompt: Prompt) -> list[int]:
+    if prompt.messages is not None and parts.codec.template:
+        return parts.codec.encode_prompt(prompt.messages)
+    text = prompt.text or "\n\n".join(str(message["content"]) for message in prompt.messages or ())
+    return parts.codec.encode_prompt(text, raw=True)
+
+
+def _case(parts: Parts, prompt: Prompt, number: int) -> Case:
+    tokens, context = encode(parts, prompt), parts.target.backend.context
+    if len(tokens) >= context:
+        raise UsageError(f"prompt {number} has {len(tokens)} tokens, but the context holds {context}")
+    return Case("general" if prompt.category == figures.ALL else prompt.category, tokens)
+
+
+def _precision(parts: Parts) -> str:
+    manifest = parts.bundle.manifest
+    return min((t.precision for t in manifest.target.tensors.values() if len(t.shape) == 2), key=("int4", "int8", "f16").index)
+
+
+def _peer_setup(plan: Plan, parts: Parts, prompts: list[list[int]], progress: Progress) -> PeerSetup:
+    def origin(given: str | None, recorded: str) -> str:
+        """A checkpoint that was named is used as it is. A bundle knows only its source's name."""
+        return given if given and not is_bundle(given) else recorded
+
+    longest = max(*map(len, prompts), plan.pass_context) + max(plan.max_tokens, 64) + ROWS[-1]
+    draft = parts.draft_model
+    return PeerSetup(
+        target=plan.checkpoint or origin(plan.loading.source, parts.bundle.manifest.target.source),
+        draft=origin(plan.loading.draft, draft.source) if draft else None,
+        precision=_precision(parts),
+        threads=parts.hardware.threads,
+        context=min(longest, parts.target.backend.context),
+        stop_tokens=parts.codec.stop_tokens,
+        cache=cache_folder() / "peers",
+        notify=lambda message: progress(message, 1),
+    )
+
+
+def _contenders(runner: Runner, plan: Plan, rivals: Sequence[Rival]) -> dict[str, _Contender]:
+    contenders = {
+        figures.PLAIN: _Contender(partial(runner.answer, speculate="off")),
+        figures.DEFAULT: _Contender(runner.answer),
+    }
+    if runner.parts.draft:
+        contenders[figures.NO_DRAFT] = _Contender(partial(runner.answer, speculate="suffix,recycle"))
+    if runner.can_trim and runner.own_head_rows:
+        contenders[figures.WHOLE_HEAD] = _Contender(partial(runner.answer, head_rows=0))
+    if plan.temperature:
+        for name, speculate in ((figures.SAMPLED_PLAIN, "off"), (figures.SAMPLED, "auto")):
+            answer = partial(runner.answer, speculate=speculate, temperature=plan.temperature)
+            contenders[name] = _Contender(answer, figures.SAMPLED_PLAIN, figures.SAMPLED_PLAIN)
+    for method in (method for rival in rivals for method in rival.methods):
+        twin = f"{method.engine} plain"
+        contenders[f"{method.engine} {method.name}"] = _Contender(method.answer, twin=twin)
+    return contenders
+
+
+def _interleave(
+    contenders: dict[str, _Contender], cases: Sequence[Case], max_tokens: int, progress: Progress
+) -> dict[str, Series]:
+    series = {name: Series([], each.baseline, each.twin) for name, each in contenders.items()}
+    names = list(contenders)
+    for turn, case in enumerate(cases):
+        first = turn % len(names)  # no method always follows the same one
+        order = names[first:] + names[:first]
+        for done, name in enumerate(order[::-1] if turn % 2 else order, 1):
+            series[name].timings.append(contenders[name].answer(case.prompt, max_tokens))
+            progress("Decoding", (turn + done / len(names)) / len(cases))
+    return series
