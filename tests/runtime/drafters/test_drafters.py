@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+from edgespec.export.answers import Sample
+from edgespec.export.successors import successor_tables
+from edgespec.runtime.drafters.recycling import RecyclingDrafter
+from edgespec.runtime.drafters.suffix import SuffixDrafter
+from edgespec.runtime.top import _top_in_numpy, top_tokens
+from edgespec.runtime.tree import root_of
+
+
+def first_guesses(drafter, *context):
+    return {kind: tokens[0] for kind, tokens, _ in drafter.guess((0,) * 8 + context)}
+
+
+def test_suffix_tells_long_matches_from_recent_short_ones():
+    drafter = SuffixDrafter()
+    drafter.read([1, 2, 3, 4, 9, 2, 3, 5], 0)
+    assert first_guesses(drafter, 1, 2, 3) == {"suffix 2": 5, "suffix 3": 4}
+    assert first_guesses(drafter, 7) == {}
+    drafter.reset()
+    assert first_guesses(drafter, 1, 2, 3) == {}
+
+
+def test_recycling_learns_from_scored_rows_and_keeps_its_stored_table():
+    sample = Sample([1, 2, 3], 2, top=[[3, 4]], logprobs=[[-0.2, -2.0]])
+    drafter = RecyclingDrafter(successor_tables([sample], np.arange(9, dtype=np.int32)))
+    drafter.observe([(8, 2)], ([[6, 7]], [[-0.5, -1.0]]))
+    assert first_guesses(drafter, 1, 2) == {"recycled 1": 6, "stored 2": 3}
+    assert first_guesses(drafter, 8, 2) == {"recycled 2": 6, "stored 1": 3}
+    drafter.reset()
+    assert first_guesses(drafter, 8, 2) == {"stored 1": 3}
+
+
+def test_the_conversations_tokens_join_the_trimmed_head_until_reset(tiny):
+    draft, history = tiny._parts.draft, list(range(320))
+    assert draft.head_rows == 200
+    draft.begin(history)
+    assert draft.head_rows == 320
+    draft.catch_up(history, bool)
+    [(_, guesses, _)] = draft.score(history, [root_of(history)])
+    assert guesses[0] in np.argsort(-tiny.logits(history)[-1])[:2]  # the same checkpoint
+    tiny.reset()
+    assert draft.head_rows == 200
+
+
+@pytest.mark.parametrize("width", [6, 63, 1000, 49152])
+def test_the_native_top_equals_numpys(width):
+    logits = (4 * np.random.default_rng(width).standard_normal((3, width))).astype(np.float32)
+    (tokens, logprobs), expected = top_tokens(logits, 6), _top_in_numpy(logits, 6)
+    assert tokens == expected[0]
+    assert np.allclose(logprobs, expected[1], atol=2e-3)

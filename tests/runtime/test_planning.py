@@ -1,0 +1,63 @@
+"""The parts of the planner that learn: costs, chances and pace."""
+
+import random
+
+import pytest
+
+from edgespec.runtime.chances import Chances
+from edgespec.runtime.costs import PassCosts
+from edgespec.runtime.pace import Pace
+
+DEVICES = {
+    "bound by memory": lambda rows: max(0.038 + 0.001 * rows, 0.0058 * rows),
+    "bound by arithmetic": lambda rows: 0.045 + 0.04 * rows,
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_costs_are_learnt_through_noise_and_a_bad_first_reading(device):
+    truth, costs, noise = DEVICES[device], PassCosts(), random.Random(0)
+    costs.record(1, 100, 30 * truth(1))
+    for _ in range(64):
+        rows, stall = noise.randint(1, 16), 4 if noise.random() < 0.1 else 1
+        costs.record(rows, 100, truth(rows) * noise.uniform(0.97, 1.03) * stall)
+    assert costs.by_rows(100)[:16] == pytest.approx([truth(n) for n in range(1, 17)], rel=0.15)
+
+
+def test_costs_follow_a_device_that_slows_as_it_heats():
+    costs = PassCosts()
+    for a_row in (0.001, 0.01):
+        for step in range(128):
+            costs.record(1 + step % 8, 100, 0.04 + a_row * (step % 8))
+        assert costs.by_rows(100)[7] - costs.by_rows(100)[0] == pytest.approx(7 * a_row, rel=0.2)
+
+
+def test_costs_grow_with_the_context():
+    costs = PassCosts()
+    for step in range(128):
+        context = 100 + 30 * step
+        costs.record(1 + step % 4, context, 0.03 + 1e-5 * context)
+    assert costs.by_rows(4000)[0] == pytest.approx(0.07, rel=0.1)
+
+
+@pytest.mark.parametrize("hit_rate", [0.1, 0.85])
+def test_chances_approach_a_drafters_real_hit_rate(hit_rate):
+    chances, luck = Chances(sampled=False, drafted=False), random.Random(1)
+    evidence, estimates = [("suffix 3", [7], [0.5])], []
+    before = chances.estimate(evidence)
+    for _ in range(400):
+        estimates.append(chances.estimate(evidence))
+        chances.learn(evidence, estimates[-1], 7 if luck.random() < hit_rate else 8)
+    assert sum(estimate[7] for estimate in estimates[200:]) / 200 == pytest.approx(hit_rate, abs=0.06)
+    chances.reset()
+    assert chances.estimate(evidence) == before
+
+
+def test_guessing_that_loses_time_rests_and_tries_again_ever_more_rarely():
+    pace, guessed = Pace(0), []
+    for _ in range(600):
+        guessed.append(pace.should_guess())
+        if guessed[-1]:
+            pace.record(expected=1, gained=1, seconds=1.3, plain_seconds=1)
+    assert sum(guessed) * 0.3 < 0.02 * len(guessed)
+    assert any(guessed[200:])

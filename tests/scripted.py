@@ -1,0 +1,59 @@
+"""Drafters and costs that a test controls, since a tiny model's passes repay no real guessing."""
+
+import random
+
+from edgespec.runtime.costs import MAX_ROWS, PassCosts
+
+
+class FixedCosts(PassCosts):
+    measured = True
+
+    def __init__(self, first=1.0, a_row=0.01):
+        self.table = [first + a_row * row for row in range(MAX_ROWS)]
+
+    def record(self, rows, context, seconds):
+        pass
+
+    def by_rows(self, context):
+        return self.table
+
+
+class ScriptedDrafter:
+    """Knows the whole text, and tells the truth this share of the time."""
+
+    def __init__(self, text, truthfulness, vocabulary=320):
+        self.next = {tuple(text[max(i - 8, 0) : i]): text[i] for i in range(1, len(text))}
+        self.truthfulness, self.vocabulary = truthfulness, vocabulary
+        self.random = random.Random(0)
+
+    def guess(self, context):
+        truth = self.next.get(context, 5)
+        wrong = [(truth + self.random.randrange(1, 300)) % self.vocabulary for _ in range(2)]
+        tokens = [truth, wrong[0]] if self.random.random() < self.truthfulness else wrong
+        if 0 < self.truthfulness < 1:
+            self.random.shuffle(tokens)
+        tokens = list(dict.fromkeys(tokens))
+        return [("scripted", tokens, [2.5, 1.5][: len(tokens)])]
+
+    def read(self, history, start):
+        pass
+
+    def observe(self, contexts, top):
+        pass
+
+    def reset(self):
+        pass
+
+
+def make_guessing_cheap(model, a_row=0.01, draft_pass=0.02):
+    speculation = model._parts.speculation
+    speculation.costs = FixedCosts(a_row=a_row)
+    if speculation.draft:
+        speculation.draft[1].costs = FixedCosts(draft_pass, draft_pass / 100)
+    return model
+
+
+def script(model, prompt_tokens, answer_tokens, truthfulness):
+    """Makes `speculate="suffix"` a scripted drafter."""
+    drafter = ScriptedDrafter([*prompt_tokens, *answer_tokens], truthfulness)
+    make_guessing_cheap(model)._parts.speculation.drafters["suffix"] = drafter
