@@ -1,0 +1,25 @@
+"""A short run of `edgespec bench`, as one page."""
+
+from pathlib import Path
+
+from edgespec.bundle.reading import open_bundle
+from edgespec.export.progress import Progress
+from edgespec.report.bandwidth import buffer_mebibytes
+from edgespec_app.footprint import check_room, context_of, needed_bytes
+
+
+def report_page(bundle: Path, free: int, prompts: int, tokens: int, progress: Progress) -> str:
+    manifest = open_bundle(bundle).manifest
+    model = needed_bytes(manifest)
+    # Beside its model, the benchmark holds a second copy to time loading, then a buffer to read.
+    check_room("The report", model + max(model, buffer_mebibytes() << 20), free)
+
+    # Imported late, so that the app starts sooner.
+    from edgespec.prompts import builtin_prompts, even_sample
+    from edgespec.report.benchmark import Plan, run_benchmark
+    from edgespec.report.memory import Loading
+    from edgespec.report.page import render_page
+
+    loading = Loading(str(bundle), backend="native", context=context_of(manifest))
+    plan = Plan(loading, even_sample(builtin_prompts("benchmark"), prompts), tokens)
+    return render_page(run_benchmark(plan, progress))
