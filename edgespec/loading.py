@@ -28,7 +28,7 @@ def load(
     context: int | None = None,
     kv: str | None = None,
 ) -> Model:
-    """Open a bundle, or export a checkpoint folder or Hugging Face id into the cache and open it."""
+    """Open a bundle. A checkpoint folder or Hugging Face id is first exported into the cache."""
     return Model(load_parts(source, draft, Hardware(backend, provider, threads), context, kv))
 
 

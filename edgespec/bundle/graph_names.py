@@ -1,6 +1,7 @@
 """The kinds of ONNX graph in a bundle, and the names of their inputs and outputs."""
 
 FUSED = "fused"  # GroupQueryAttention, which appends to the cache in place
+PACKED = "packed"  # the same with an int8 cache, whose channels have calibrated scales
 PLAIN = "plain"  # attention in basic operators; reads the cache and returns the new entries
 
 TOKENS = "tokens"  # int64 [rows]
@@ -18,10 +19,10 @@ def mask(window: int) -> str:
 
 
 def cache_inputs(layer: int) -> tuple[str, str]:
-    """float32 [1, kv_heads, capacity, head_dim]."""
+    """[1, kv_heads, capacity, head_dim]: int8 in the packed graph, or else float32."""
     return f"past_key.{layer}", f"past_value.{layer}"
 
 
 def cache_outputs(kind: str, layer: int) -> tuple[str, str]:
-    prefix = "present" if kind == FUSED else "new"
+    prefix = "new" if kind == PLAIN else "present"
     return f"{prefix}_key.{layer}", f"{prefix}_value.{layer}"

@@ -1,8 +1,9 @@
 """How many bytes a model reads for a token, which is what bounds its speed."""
 
 import math
+from collections import Counter
 
-from edgespec.bundle.manifest import StoredModel, Tensor
+from edgespec.bundle.manifest import Precision, StoredModel, Tensor
 
 
 def head_of(model: StoredModel) -> Tensor:
@@ -15,6 +16,11 @@ def pass_bytes(model: StoredModel, head_rows: int = 0) -> int:
     return sum(t.nbytes for t in _body(model)) + head.nbytes // head.shape[0] * (
         head_rows or head.shape[0]
     )
+
+
+def usual_precision(model: StoredModel) -> Precision:
+    """That of most matrices."""
+    return Counter(t.precision for t in _body(model) if len(t.shape) == 2).most_common(1)[0][0]
 
 
 def trimmed_rows(model: StoredModel) -> int:

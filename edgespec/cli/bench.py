@@ -11,10 +11,8 @@ from typer import Option
 from edgespec.cli import options
 from edgespec.cli.outputs import check_writable, write_whole
 from edgespec.cli.terminal import progress_display
-from edgespec.prompts import builtin_prompts, even_sample, read_prompts
+from edgespec.prompts import read_prompts
 from edgespec.runtime.settings import Settings, check_choice, check_integer
-
-_BUILTIN_LIMIT = 12
 
 
 def bench(
@@ -55,12 +53,11 @@ def bench(
     check_integer("--pass-context", pass_context, 0)
     Settings(temperature=temperature)
     check_writable(json_file, html_file)
-    if prompts:
-        chosen = even_sample(read_prompts(prompts), limit)
-    else:
-        chosen = even_sample(builtin_prompts("benchmark"), _BUILTIN_LIMIT if limit is None else limit)
+    if limit is not None:
+        check_integer("--limit", limit, 1)
+    chosen = read_prompts(prompts) if prompts else None
     loading = Loading(source, draft, backend, provider, threads, context, kv)
-    plan = Plan(loading, chosen, max_tokens, temperature, peers, checkpoint, pass_context)
+    plan = Plan(loading, chosen, limit, max_tokens, temperature, peers, checkpoint, pass_context)
     with progress_display() as progress:
         report = run_benchmark(plan, progress)
     if json_file:

@@ -21,7 +21,8 @@ def export(
     file_format: Annotated[str, Option("--format", help="onnx.")] = "onnx",
     weights: Annotated[str, Option(help="int4, int8 or f16.")] = "int4",
     kv: Annotated[
-        str | None, Option(help="auto, f16, int8, int4 or zipcache. By default int8, or f16 for f16.")
+        str | None,
+        Option(help="auto, f16, int8, int4 or zipcache. By default int8, or f16 for f16."),
     ] = None,
     effort: Annotated[str, Option(help="quick, or best: slower to export, less loss.")] = "quick",
     trim_vocab: Annotated[

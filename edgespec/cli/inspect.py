@@ -58,7 +58,8 @@ def _model_facts(model: ModelContents) -> Facts:
         ("Weights", "; ".join(weights)),
         ("Read a token", size(model.bytes_a_token)),
         ("KV on native", _by_layer(kv_bits) + precise),
-        ("KV a token", f"{', '.join(kv_bytes)} (float32)"),
+        ("KV on onnx", f"{model.onnx_kv_bits} bits on the CPU, 32 on other providers"),
+        ("KV a token", ", ".join(kv_bytes)),
         ("ONNX graphs", ", ".join(model.graphs.values()) or "none"),
         ("Licences", ", ".join(model.licences) or "none came with the checkpoint"),
     ]

@@ -25,7 +25,8 @@ Context = Annotated[
     int | None, Option(help="The most tokens in prompt and answer.", rich_help_panel=_LOADING)
 ]
 Kv = Annotated[
-    str | None, Option(help="The cache: auto, f16, int8, int4 or zipcache.", rich_help_panel=_LOADING)
+    str | None,
+    Option(help="The cache: auto, f16, int8, int4 or zipcache.", rich_help_panel=_LOADING),
 ]
 
 Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
@@ -47,4 +48,6 @@ Prompts = Annotated[
     Path | None, Option(metavar="FILE", help="JSON Lines or text. By default, a built-in set.")
 ]
 Limit = Annotated[int | None, Option(metavar="N", help="Use an even sample of N prompts.")]
-JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")]
+JsonFile = Annotated[
+    Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")
+]

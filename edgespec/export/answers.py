@@ -48,7 +48,10 @@ def encode_prompts(codec: TextCodec, prompts: Sequence[Prompt], context: int) ->
 
 
 def write_answers(
-    backend: Backend, samples: Sequence[Sample], stop_tokens: Collection[int], expired: Callable[[], bool]
+    backend: Backend,
+    samples: Sequence[Sample],
+    stop_tokens: Collection[int],
+    expired: Callable[[], bool],
 ) -> Iterator[Sample]:
     """Fill in the samples, a batch at a time, until time has expired."""
     sequence = CachedSequence(backend)

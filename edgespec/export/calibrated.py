@@ -56,8 +56,9 @@ class CalibratedWeights:
             progress(index / (layers + 1))
             tensors = float_model.read_layer(self._source, index)
             layer = self.architecture, index, tensors, stream, lengths
-            stream = float_model.run_layer(*layer, observe)
-            arrays = refinement.round_layer(tensors, moments)
+            cache = refinement.CachePeaks(self.architecture, index)
+            stream = float_model.run_layer(*layer, observe, cache)
+            arrays = refinement.round_layer(tensors, moments) | {"cache.peaks": cache.peaks}
             if measure:
                 arrays |= refinement.cache_harms(*layer)
             if measure and compensate:
@@ -76,6 +77,14 @@ class CalibratedWeights:
                 for name in (name for name in saved.files if name.endswith(".harm")):
                     harms[f"layers.{index}.{name.removesuffix('.harm')}"] = float(saved[name])
         return harms
+
+    def cache_peaks(self) -> Floats:
+        """[layers, key or value, kv_heads, head_dim]."""
+        peaks = []
+        for index in range(len(self.architecture.layers)):
+            with np.load(self._path(f"layers.{index}")) as saved:
+                peaks.append(saved["cache.peaks"])
+        return np.stack(peaks)
 
     def read(self, name: str, rows: slice | None = None) -> Floats:
         group, _, part = name.rpartition(".")

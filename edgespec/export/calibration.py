@@ -56,7 +56,9 @@ def prepare(target: Checkpoint, prompts: Sequence[Prompt], origin: object) -> Ca
     return Calibration(samples, frozenset({*codec.stop_tokens, *codec.tokenizer.special_ids}))
 
 
-def answer(calibration: Calibration, bundle: Bundle, needed_tokens: int, progress: Progress) -> None:
+def answer(
+    calibration: Calibration, bundle: Bundle, needed_tokens: int, progress: Progress
+) -> None:
     """A slow device answers fewer prompts, but always those that the weights are fitted to."""
     samples, target, started = calibration.samples, bundle.manifest.target, time.monotonic()
     chosen = samples[:: -(-len(samples) // _MAX_SAMPLES)]
@@ -64,7 +66,9 @@ def answer(calibration: Calibration, bundle: Bundle, needed_tokens: int, progres
 
     def expired() -> bool:
         spent = (time.monotonic() - started) / _ANSWER_SECONDS
-        progress(_STAGE, max(answered / len(chosen), min(spent, (tokens + 1) / (needed_tokens + 1))))
+        progress(
+            _STAGE, max(answered / len(chosen), min(spent, (tokens + 1) / (needed_tokens + 1)))
+        )
         return tokens >= needed_tokens and spent > 1
 
     progress(_STAGE, 0)

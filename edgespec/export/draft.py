@@ -40,7 +40,10 @@ def add_draft(
     architecture = checkpoint.architecture
     sequences = calibration.sequences(_COMPENSATION_TOKENS if compensate else _QUICK_TOKENS)
     weights.calibrate(
-        [[t if t < architecture.vocabulary else 0 for t in s[: architecture.context]] for s in sequences],
+        [
+            [t if t < architecture.vocabulary else 0 for t in s[: architecture.context]]
+            for s in sequences
+        ],
         partial(progress, "Calibrating the draft"),
         compensate=compensate,
         measure=False,

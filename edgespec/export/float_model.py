@@ -21,7 +21,9 @@ def embed(source: WeightSource, sequences: Sequence[Sequence[int]]) -> Floats:
     """[tokens, hidden], one sequence after another."""
     tokens = [token for sequence in sequences for token in sequence]
     rows = {token: source.read("embedding", slice(token, token + 1))[0] for token in set(tokens)}
-    return np.stack([rows[token] for token in tokens]) * np.float32(source.architecture.embedding_scale)
+    return np.stack([rows[token] for token in tokens]) * np.float32(
+        source.architecture.embedding_scale
+    )
 
 
 def read_layer(source: WeightSource, index: int) -> dict[str, Floats]:
@@ -40,9 +42,10 @@ def run_layer(
     stream: Floats,
     lengths: Sequence[int],
     observe: Observer = lambda name, rows: None,
+    cache: Cache = lambda keys, values: (keys, values),
 ) -> Floats:
     """An observed row is scaled by how much its error would matter in the residual stream."""
-    stream = run_attention(architecture, index, tensors, stream, lengths, observe)
+    stream = run_attention(architecture, index, tensors, stream, lengths, observe, cache)
     observe("gate_up", x := _norm(architecture, tensors, "ffn_norm", stream))
     wide = _activate(architecture, _project(tensors, "gate", x))
     wide *= _project(tensors, "up", x)
@@ -116,7 +119,9 @@ def _activate(architecture: Architecture, x: Floats) -> Floats:
     return z
 
 
-def _attend(architecture: Architecture, layer: Layer, q: Floats, k: Floats, v: Floats, cache: Cache) -> Floats:
+def _attend(
+    architecture: Architecture, layer: Layer, q: Floats, k: Floats, v: Floats, cache: Cache
+) -> Floats:
     length, positions = len(q), np.arange(len(q))
     if layer.rotary is not None:
         rotary = architecture.rotaries[layer.rotary]
@@ -128,12 +133,16 @@ def _attend(architecture: Architecture, layer: Layer, q: Floats, k: Floats, v: F
             a[:], b[:] = a * cosines - b * sines, b * cosines + a * sines
     k, v = cache(k, v)
     # [key heads, group, tokens, head_dim]
-    grouped = q.reshape(length, architecture.kv_heads, -1, architecture.head_dim).transpose(1, 2, 0, 3)
+    grouped = q.reshape(length, architecture.kv_heads, -1, architecture.head_dim).transpose(
+        1, 2, 0, 3
+    )
     scores = grouped * architecture.attention_scale @ k.transpose(1, 2, 0)[:, None]
     if cap := architecture.attention_softcap:
         scores = cap * np.tanh(scores / cap)
     distance = positions[:, None] - positions
-    scores += np.where((distance < 0) | (distance >= (layer.window or length)), np.float32(-np.inf), 0)
+    scores += np.where(
+        (distance < 0) | (distance >= (layer.window or length)), np.float32(-np.inf), 0
+    )
     scores -= scores.max(axis=-1, keepdims=True)
     weights = np.exp(scores, out=scores)
     weights *= weights > 1e-20  # subnormal numbers are very slow

@@ -18,6 +18,7 @@ from edgespec.export.weight_file import (
     round_to_nearest,
     write_weights,
 )
+from edgespec.quant.search import Floats
 
 Role = Literal["target", "draft"]
 
@@ -57,13 +58,16 @@ def write_model(
     return write_graphs(folder, role, model)
 
 
-def write_graphs(folder: Path, role: Role, model: StoredModel) -> StoredModel:
+def write_graphs(
+    folder: Path, role: Role, model: StoredModel, cache_peaks: Floats | None = None
+) -> StoredModel:
     """Write the ONNX graphs, which only point into the weight file, and list them."""
     from edgespec.export.onnx_decoder import graph_kinds, serialize_decoder  # slow to import
 
-    graphs = {kind: f"{role}.{kind}.onnx" for kind in graph_kinds(model.architecture)}
+    kinds = graph_kinds(model.architecture, calibrated=cache_peaks is not None)
+    graphs = {kind: f"{role}.{kind}.onnx" for kind in kinds}
     for kind, name in graphs.items():
-        (folder / name).write_bytes(serialize_decoder(model, kind))
+        (folder / name).write_bytes(serialize_decoder(model, kind, cache_peaks))
     return dataclasses.replace(model, graphs=graphs)
 
 

@@ -9,6 +9,10 @@ import onnx_ir as ir
 from edgespec.bundle import graph_names as names
 from edgespec.bundle.manifest import Architecture, Rotary
 from edgespec.export.onnx_builder import CONTRIB, GraphBuilder
+from edgespec.quant.search import Floats
+
+_PACKING = {"k_quant_type": "PER_CHANNEL", "v_quant_type": "PER_CHANNEL", "kv_cache_bit_width": 8}
+_HEADROOM = 1.5  # the scales are fixed, and other text has higher peaks than the calibration text
 
 
 @dataclass(frozen=True)
@@ -32,16 +36,21 @@ def _turn(
     )
 
 
-def _cache_inputs(graph: GraphBuilder, a: Architecture, layer: int) -> list[ir.Value]:
+def _cache_inputs(
+    graph: GraphBuilder, a: Architecture, layer: int, dtype: ir.DataType = ir.DataType.FLOAT
+) -> list[ir.Value]:
     shape = (1, a.kv_heads, "capacity", a.head_dim)
-    return [graph.input(name, ir.DataType.FLOAT, shape) for name in names.cache_inputs(layer)]
+    return [graph.input(name, dtype, shape) for name in names.cache_inputs(layer)]
 
 
 class FusedAttention:
     """The new rows take the last of the mask's slots. Cache outputs may alias the inputs."""
 
-    def __init__(self, graph: GraphBuilder, architecture: Architecture, mask: ir.Value) -> None:
-        self._graph, self._architecture = graph, architecture
+    def __init__(
+        self, graph: GraphBuilder, architecture: Architecture, mask: ir.Value, peaks: Floats | None
+    ) -> None:
+        """With `peaks`, [layers, key or value, kv_heads, head_dim], the cache has 8 bits."""
+        self._graph, self._architecture, self._peaks = graph, architecture, peaks
         rows = graph.op("Squeeze", graph.op("Shape", mask, start=2, end=3))
         row_numbers = graph.op("Range", graph.integers(0), rows, graph.integers(1))
         self._row_numbers = graph.reshape(row_numbers, 1, -1)
@@ -70,20 +79,28 @@ class FusedAttention:
 
     def attend(self, layer: int, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value) -> ir.Value:
         graph, a = self._graph, self._architecture
+        dtype, packing = ir.DataType.FLOAT, {}
+        scales: list[ir.Value | None] = []
+        if self._peaks is not None:
+            dtype, packing = ir.DataType.INT8, _PACKING
+            steps = (self._peaks[layer] * _HEADROOM + 1e-6) / 127
+            scales = [None, *(graph.floats(side[None, :, None]) for side in steps)]  # no head sink
         # The operator's own causal mask goes by slot, and so hides no ancestor. Its window would.
         mixed, *cache = graph.op_with_outputs(
             3,
             f"{CONTRIB}.GroupQueryAttention",
-            *(q, k, v, *_cache_inputs(graph, a, layer), self._last_slot, self._slots),
+            *(q, k, v, *_cache_inputs(graph, a, layer, dtype), self._last_slot, self._slots),
             *(None, None, None),  # cosines, sines and positions: the rotation is already done
             mask,
+            *scales,
             num_heads=a.heads,
             kv_num_heads=a.kv_heads,
             scale=float(a.attention_scale),
             softcap=float(a.attention_softcap),
+            **packing,
         )
         for value, name in zip(cache, names.cache_outputs(names.FUSED, layer), strict=True):
-            graph.output(value, name, (1, a.kv_heads, "present_capacity", a.head_dim))
+            graph.output(value, name, (1, a.kv_heads, "present_capacity", a.head_dim), dtype)
         return mixed
 
 

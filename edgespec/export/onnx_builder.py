@@ -34,9 +34,11 @@ class GraphBuilder:
         self._graph.inputs.append(value)
         return value
 
-    def output(self, value: ir.Value, name: str, shape: Dimensions) -> None:
+    def output(
+        self, value: ir.Value, name: str, shape: Dimensions, dtype: ir.DataType = ir.DataType.FLOAT
+    ) -> None:
         value.name, value.shape = name, ir.Shape(shape)
-        value.type = ir.TensorType(ir.DataType.FLOAT)
+        value.type = ir.TensorType(dtype)
         self._graph.outputs.append(value)
 
     def op(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:

@@ -7,27 +7,28 @@ from edgespec.bundle.layout import head_name
 from edgespec.bundle.manifest import Architecture, StoredModel
 from edgespec.export.onnx_attention import FusedAttention, PlainAttention, soft_cap
 from edgespec.export.onnx_builder import GraphBuilder
+from edgespec.quant.search import Floats
 
 _FUSED_HEAD_MULTIPLE = 8  # GroupQueryAttention refuses other head sizes
 # MatMulNBits may round its input to int8 at level 4, which is several times faster on a CPU.
-_ACCURACY_LEVELS = {names.FUSED: 4, names.PLAIN: 0}
+_ACCURACY_LEVELS = {names.FUSED: 4, names.PACKED: 4, names.PLAIN: 0}
 _HEADROOM = 1 / 8  # keeps the reciprocal of any float16 a normal float16
 
 
-def graph_kinds(architecture: Architecture) -> tuple[str, ...]:
+def graph_kinds(architecture: Architecture, *, calibrated: bool) -> tuple[str, ...]:
     if architecture.head_dim % _FUSED_HEAD_MULTIPLE:
         return (names.PLAIN,)
-    return (names.FUSED, names.PLAIN)
+    return (names.FUSED, names.PLAIN, names.PACKED) if calibrated else (names.FUSED, names.PLAIN)
 
 
-def serialize_decoder(model: StoredModel, kind: str) -> bytes:
-    return _Decoder(model, kind).build()
+def serialize_decoder(model: StoredModel, kind: str, cache_peaks: Floats | None) -> bytes:
+    return _Decoder(model, kind, cache_peaks if kind == names.PACKED else None).build()
 
 
 class _Decoder:
     """Activations are [1, rows, width]."""
 
-    def __init__(self, model: StoredModel, kind: str) -> None:
+    def __init__(self, model: StoredModel, kind: str, cache_peaks: Floats | None) -> None:
         self._model, self._kind = model, kind
         self._architecture = a = model.architecture
         self._graph = graph = GraphBuilder(model, kind)
@@ -39,9 +40,9 @@ class _Decoder:
             for window in sorted({layer.window for layer in a.layers})
         }
         self._attention = (
-            FusedAttention(graph, a, self._masks[a.layers[0].window])
-            if kind == names.FUSED
-            else PlainAttention(graph, a)
+            PlainAttention(graph, a)
+            if kind == names.PLAIN
+            else FusedAttention(graph, a, self._masks[a.layers[0].window], cache_peaks)
         )
         self._angles = [self._attention.angles(positions, rotary) for rotary in a.rotaries]
 
@@ -99,7 +100,7 @@ class _Decoder:
         graph = self._graph
         if not graph.has(name):
             return x
-        normalise = _normalise if self._kind == names.FUSED else _normalise_within_float16
+        normalise = _normalise_within_float16 if self._kind == names.PLAIN else _normalise
         unit = normalise(graph, x, self._architecture.norm_epsilon)
         return graph.op("Mul", unit, graph.stored(name))
 

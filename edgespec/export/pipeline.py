@@ -54,14 +54,23 @@ def export_bundle(
                 bundle = write_manifest(folder, manifest)
                 calibration.answer(text, bundle, recipe.calibration_tokens, progress)
                 calibration.save(text, work / "answers.json")
-            refined = refine_target(target, rounded, recipe, text, folder, work / "target", progress)
+            refined = refine_target(
+                target, rounded, recipe, text, folder, work / "target", progress
+            )
             ranking = rank_tokens(text.samples, target.architecture.vocabulary, text.special_tokens)
             write_tables(folder / _TABLES_NAME, successor_tables(text.answered, ranking))
             learnt = Speculation(_TABLES_NAME)
             manifest = dataclasses.replace(manifest, target=refined, speculation=learnt)
             if draft:
                 manifest = add_draft(
-                    manifest, draft, recipe, text, ranking.tolist(), folder, work / "draft", progress
+                    manifest,
+                    draft,
+                    recipe,
+                    text,
+                    ranking.tolist(),
+                    folder,
+                    work / "draft",
+                    progress,
                 )
             write_manifest(folder, manifest)
     return open_bundle(destination)

@@ -36,7 +36,7 @@ class Recipe:
 
     @property
     def calibrates_weights(self) -> bool:
-        return self.weights == "int4" or self.kv == "auto"
+        return self.weights == "int4" or self.kv not in (None, "f16")
 
     @property
     def calibration_tokens(self) -> int:

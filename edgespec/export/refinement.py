@@ -124,3 +124,20 @@ def cache_harms(
         "keys.harm": np.array(relative_error(run(cache=lambda k, v: (rounded(k), v)), exact)),
         "values.harm": np.array(relative_error(run(cache=lambda k, v: (k, rounded(v))), exact)),
     }
+
+
+class CachePeaks:
+    """A cache that changes nothing, and notes the largest size of each key and value channel."""
+
+    def __init__(self, architecture: Architecture, index: int) -> None:
+        rotary = architecture.layers[index].rotary
+        self._pairs = 0 if rotary is None else len(architecture.rotaries[rotary].frequencies)
+        self.peaks = np.zeros((2, architecture.kv_heads, architecture.head_dim), np.float32)
+
+    def __call__(self, keys: Floats, values: Floats) -> tuple[Floats, Floats]:
+        sizes, pairs = np.abs(keys), self._pairs
+        # At some later position, a pair will have turned wholly into either of its channels.
+        lengths = np.hypot(keys[..., :pairs], keys[..., pairs : 2 * pairs])
+        sizes[..., : 2 * pairs] = np.tile(lengths, 2)
+        self.peaks = np.maximum(self.peaks, [sizes.max(axis=0), np.abs(values).max(axis=0)])
+        return keys, values

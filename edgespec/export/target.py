@@ -12,7 +12,7 @@ from edgespec.bundle.manifest import Precision, StoredModel
 from edgespec.export.calibrated import CalibratedWeights
 from edgespec.export.calibration import Calibration
 from edgespec.export.checkpoint import Checkpoint
-from edgespec.export.model_writer import write_model
+from edgespec.export.model_writer import write_graphs, write_model
 from edgespec.export.progress import Progress, by_bytes
 from edgespec.export.recipe import Recipe
 from edgespec.quant.cache import allocate_bits
@@ -45,7 +45,10 @@ def refine_target(
             if recipe.effort == "best":
                 precisions |= most_repaying(harms, tensor_shapes(architecture))
             report = by_bytes(progress, "Writing the target")
-            model = write_model(weights, folder, "target", "int4", report, weights.quantize, precisions)
+            model = write_model(
+                weights, folder, "target", "int4", report, weights.quantize, precisions
+            )
+        model = write_graphs(folder, "target", model, weights.cache_peaks())
         by_layer = [
             (harms[f"layers.{index}.keys"], harms[f"layers.{index}.values"])
             for index in range(len(architecture.layers))

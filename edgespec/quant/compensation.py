@@ -36,7 +36,9 @@ def feedback_of(second_moments: Floats) -> Feedback:
     moments[np.diag_indices(len(order))] += _DAMPING * np.diag(moments) + floor
     factor = np.linalg.cholesky(moments)[::-1, ::-1]  # upper triangular, in rounding order
     pivots = np.diag(factor)
-    return Feedback(order, np.ascontiguousarray((factor / pivots).T), pivots[np.argsort(order)] ** 2)
+    return Feedback(
+        order, np.ascontiguousarray((factor / pivots).T), pivots[np.argsort(order)] ** 2
+    )
 
 
 def quantize_compensated(weights: Floats, feedback: Feedback, scaling: Floats) -> grid.Quantized:
@@ -52,12 +54,16 @@ def quantize_compensated(weights: Floats, feedback: Feedback, scaling: Floats) -
             inputs = slice(first, first + BLOCK)
             block = wanted[first - span :][:BLOCK] + carry[inputs, span:first] @ work[span:first]
             factors = scaling[inputs]
-            found = best_scales(block * factors[:, None], feedback.importance[order[inputs]] / factors**2)
+            found = best_scales(
+                block * factors[:, None], feedback.importance[order[inputs]] / factors**2
+            )
             scales[order[first] // BLOCK] = found
             steps = found.astype(np.float32)
             inverses = np.divide(1, steps, out=np.zeros_like(steps), where=steps != 0)
             for i, factor in enumerate(factors, first):
-                value = (block[i - first] + np.einsum("i,ir->r", carry[i, first:i], work[first:i])) * factor
+                value = (
+                    block[i - first] + np.einsum("i,ir->r", carry[i, first:i], work[first:i])
+                ) * factor
                 level = np.rint(value * inverses).clip(*grid.LEVELS["int4"])
                 levels[order[i]] = level
                 work[i] -= level * (steps / factor)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from edgespec.bundle.traffic import pass_bytes, weight_count
+from edgespec.bundle.traffic import pass_bytes, usual_precision, weight_count
+from edgespec.cache import cache_folder
 from edgespec.errors import UsageError
 from edgespec.export.progress import Progress
-from edgespec.cache import cache_folder
 from edgespec.loading import is_bundle, load_parts
 from edgespec.prompts import Prompt, builtin_prompts, even_sample
 from edgespec.report import figures
@@ -25,6 +25,7 @@ from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.device import cpu_name
 from edgespec.runtime.parts import Parts
 
+_BUILTIN_LIMIT = 12
 _TUNING_PROMPTS = 4
 _WARM_UP_TOKENS = 64
 
@@ -32,7 +33,8 @@ _WARM_UP_TOKENS = 64
 @dataclass(frozen=True)
 class Plan:
     loading: Loading
-    prompts: Sequence[Prompt]
+    prompts: Sequence[Prompt] | None = None  # by default, the built-in ones that fit the context
+    limit: int | None = None
     max_tokens: int = 128
     temperature: float = 0.0  # above 0, adds the sampled methods
     against: Sequence[str] = ()
@@ -50,11 +52,13 @@ class _Contender:
 def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
     loading = plan.loading
     hardware = Hardware(loading.backend, loading.provider, loading.threads)
-    parts = load_parts(loading.source, loading.draft, hardware, loading.context, loading.kv, progress)
+    parts = load_parts(
+        loading.source, loading.draft, hardware, loading.context, loading.kv, progress
+    )
     with contextlib.ExitStack() as closing:
         closing.callback(parts.close)
         runner, target = Runner(parts), parts.bundle.manifest.target
-        cases = [_case(parts, prompt, number) for number, prompt in enumerate(plan.prompts, 1)]
+        cases = _cases(parts, plan)
         # Nothing is tuned or warmed on the prompts that are measured.
         room = parts.target.backend.context // 2
         tuning = [
@@ -87,7 +91,7 @@ def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
         figures.Workload(
             target=target.source,
             draft=draft.source if draft else None,
-            weights=_precision(parts),
+            weights=usual_precision(target),
             prompts=len(cases),
             max_tokens=plan.max_tokens,
             temperature=plan.temperature or None,
@@ -97,7 +101,11 @@ def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
             load_seconds=load_seconds,
         ),
         summarize(
-            cases, series, target_bytes=pass_bytes(target), bandwidth=bandwidth, peak_memory=peak_memory
+            cases,
+            series,
+            target_bytes=pass_bytes(target),
+            bandwidth=bandwidth,
+            peak_memory=peak_memory,
         ),
         pass_costs,
         trimming,
@@ -112,19 +120,27 @@ def encode(parts: Parts, prompt: Prompt) -> list[int]:
     return parts.codec.encode_prompt(text, raw=True)
 
 
+def _cases(parts: Parts, plan: Plan) -> list[Case]:
+    prompts, limit = plan.prompts, plan.limit
+    if prompts is None:
+        room, builtin = parts.target.backend.context - 2, builtin_prompts("benchmark")
+        prompts = [prompt for prompt in builtin if len(encode(parts, prompt)) <= room] or builtin
+        limit = _BUILTIN_LIMIT if limit is None else limit
+    return [_case(parts, prompt, n) for n, prompt in enumerate(even_sample(prompts, limit), 1)]
+
+
 def _case(parts: Parts, prompt: Prompt, number: int) -> Case:
     tokens, context = encode(parts, prompt), parts.target.backend.context
     if len(tokens) >= context:
-        raise UsageError(f"prompt {number} has {len(tokens)} tokens, but the context holds {context}")
+        raise UsageError(
+            f"prompt {number} has {len(tokens)} tokens, but the context holds {context}"
+        )
     return Case("general" if prompt.category == figures.ALL else prompt.category, tokens)
 
 
-def _precision(parts: Parts) -> str:
-    manifest = parts.bundle.manifest
-    return min((t.precision for t in manifest.target.tensors.values() if len(t.shape) == 2), key=("int4", "int8", "f16").index)
-
-
-def _peer_setup(plan: Plan, parts: Parts, prompts: list[list[int]], progress: Progress) -> PeerSetup:
+def _peer_setup(
+    plan: Plan, parts: Parts, prompts: list[list[int]], progress: Progress
+) -> PeerSetup:
     def origin(given: str | None, recorded: str) -> str:
         """A checkpoint that was named is used as it is. A bundle knows only its source's name."""
         return given if given and not is_bundle(given) else recorded
@@ -134,7 +150,7 @@ def _peer_setup(plan: Plan, parts: Parts, prompts: list[list[int]], progress: Pr
     return PeerSetup(
         target=plan.checkpoint or origin(plan.loading.source, parts.bundle.manifest.target.source),
         draft=origin(plan.loading.draft, draft.source) if draft else None,
-        precision=_precision(parts),
+        precision=usual_precision(parts.bundle.manifest.target),
         threads=parts.hardware.threads,
         context=min(longest, parts.target.backend.context),
         stop_tokens=parts.codec.stop_tokens,
@@ -149,7 +165,9 @@ def _contenders(runner: Runner, plan: Plan, rivals: Sequence[Rival]) -> dict[str
         figures.DEFAULT: _Contender(runner.answer),
     }
     if runner.parts.draft:
-        contenders[figures.NO_DRAFT] = _Contender(partial(runner.answer, speculate="suffix,recycle"))
+        contenders[figures.NO_DRAFT] = _Contender(
+            partial(runner.answer, speculate="suffix,recycle")
+        )
     if runner.can_trim and runner.own_head_rows:
         contenders[figures.WHOLE_HEAD] = _Contender(partial(runner.answer, head_rows=0))
     if plan.temperature:

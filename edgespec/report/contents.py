@@ -1,16 +1,16 @@
 """What is in a bundle. `dataclasses.asdict` of it is the JSON of `edgespec inspect`."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 
+from edgespec.bundle.graph_names import PACKED
 from edgespec.bundle.manifest import Architecture, Bundle, Precision, StoredModel
 from edgespec.bundle.reading import verify_hashes
-from edgespec.bundle.traffic import pass_bytes, trimmed_rows
+from edgespec.bundle.traffic import pass_bytes, trimmed_rows, usual_precision
+from edgespec.runtime.backends.onnx_graphs import cpu_graph
 
 _SCALE_BYTES = 2
 _VALUE_STRIP = 64  # the native cache stores a head's values in whole strips
-_ONNX_ENTRY_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class ModelContents:
     bytes_a_token: int  # weights read in a pass
     untrimmed_bytes_a_token: int
     kv_bits: tuple[tuple[int, int], ...]  # (key, value) by layer
+    onnx_kv_bits: int  # on the CPU provider that is installed; other providers use 32
     kv_bytes_a_token: dict[str, int]  # by backend: what one more token adds, windows aside
     graphs: dict[str, str]
     licences: list[str]
@@ -65,7 +66,7 @@ def read_contents(bundle: Bundle) -> Contents:
 
 def _model_contents(bundle: Bundle, model: StoredModel, role: str) -> ModelContents:
     matrices = {name: t.precision for name, t in model.tensors.items() if len(t.shape) == 2}
-    [(usual, _)] = Counter(matrices.values()).most_common(1)
+    usual = usual_precision(model)
     distinct = [tensor for name, tensor in model.tensors.items() if name != "trimmed_head"]
     return ModelContents(
         source=model.source,
@@ -78,10 +79,15 @@ def _model_contents(bundle: Bundle, model: StoredModel, role: str) -> ModelConte
         bytes_a_token=pass_bytes(model, trimmed_rows(model)),
         untrimmed_bytes_a_token=pass_bytes(model),
         kv_bits=model.kv_bits,
+        onnx_kv_bits=_onnx_kv_bits(model),
         kv_bytes_a_token=_kv_bytes_a_token(model),
         graphs=model.graphs,
         licences=[name for name in bundle.manifest.files if name.startswith(f"licences/{role}/")],
     )
+
+
+def _onnx_kv_bits(model: StoredModel) -> int:
+    return 8 if cpu_graph(model) == PACKED else 32
 
 
 def _kv_bytes_a_token(model: StoredModel) -> dict[str, int]:
@@ -92,5 +98,5 @@ def _kv_bytes_a_token(model: StoredModel) -> dict[str, int]:
         for pair in model.kv_bits
         for entries, bits in zip(widths, pair, strict=True)
     )
-    onnx = len(model.kv_bits) * 2 * width * _ONNX_ENTRY_BYTES
+    onnx = len(model.kv_bits) * 2 * width * _onnx_kv_bits(model) // 8
     return {"native": heads * native, "onnx": heads * onnx}

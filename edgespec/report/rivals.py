@@ -38,7 +38,9 @@ def open_rival(
 
 
 def _fastest(
-    candidates: Sequence[Method], prompts: Sequence[Sequence[int]], progress: Callable[[float], None]
+    candidates: Sequence[Method],
+    prompts: Sequence[Sequence[int]],
+    progress: Callable[[float], None],
 ) -> list[Method]:
     timings: dict[Method, list[Timing]] = {candidate: [] for candidate in candidates}
     for candidate in candidates:

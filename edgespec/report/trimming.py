@@ -38,7 +38,9 @@ def sweep_head_sizes(
         for size in sizes[::-1] if turn % 2 else sizes:
             rows = size % whole
             trials[size].append(runner.answer(cases[index].prompt, max_tokens, head_rows=rows))
-            seconds[size] += [pass_seconds(draft.sequence, 1, context) for _ in range(_PASS_REPEATS)]
+            seconds[size] += [
+                pass_seconds(draft.sequence, 1, context) for _ in range(_PASS_REPEATS)
+            ]
         progress((turn + 1) / len(timed))
     runner.use_head(runner.own_head_rows)
     return [

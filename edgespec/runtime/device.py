@@ -1,10 +1,12 @@
 """What this machine offers: its processor's name, and how many threads are worth running."""
 
+import contextlib
 import math
 import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 MAX_THREADS = 256
@@ -48,6 +50,19 @@ def performance_cpus(root: Path, allowed: set[int]) -> set[int]:
     capacity = {cpu: int(_read(_cpu_folder(root, cpu) / "cpu_capacity") or 1) for cpu in allowed}
     # A phone's middle cores have well over half of its prime core's capacity, little ones less.
     return {cpu for cpu in allowed if 2 * capacity[cpu] > max(capacity.values())}
+
+
+@contextlib.contextmanager
+def starting_on_performance_cpus(threads: int, root: Path = Path("/")) -> Iterator[None]:
+    """Threads started meanwhile stay off the efficiency cores, if the others can hold them all."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    fast = performance_cpus(root, allowed)
+    with contextlib.ExitStack() as restoring:
+        if threads <= len(fast) < len(allowed):
+            with contextlib.suppress(OSError):  # a sandbox may forbid it
+                os.sched_setaffinity(0, fast)  # a new thread inherits its starter's affinity
+                restoring.callback(os.sched_setaffinity, 0, allowed)
+        yield
 
 
 def peak_memory_bytes() -> int | None:

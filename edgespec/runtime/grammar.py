@@ -26,7 +26,7 @@ class GrammarFactory:
             from llguidance import LLTokenizer
         except ImportError as error:
             raise EdgespecError(
-                "json_schema needs the serve extra: pip install 'edgespec[serve]'"
+                "json_schema needs the serve extra: in edgespec's checkout, pip install '.[serve]'"
             ) from error
         self._vocabulary = vocabulary
         self._stop_tokens = frozenset(stop_tokens)

@@ -70,7 +70,7 @@ class Planner:
     def learn(
         self, history: Sequence[int], tree: Tree, path: list[int], logits: Logits, seconds: float
     ) -> None:
-        """The target took `seconds` to score the tree, and added `len(path)` tokens to `history`."""
+        """The target took `seconds` to score the tree, and `history` grew by `len(path)`."""
         position, taken = len(history) - len(path), [tree.nodes[row] for row in path]
         self._costs.record(len(tree.nodes), position, seconds)
         self._written += len(path)

@@ -53,7 +53,7 @@ class Noise:
 
 
 class Sampler:
-    """One answer's choices. Penalty, grammar, temperature, top-k, top-p and min-p, in that order."""
+    """One answer's choices: penalty, grammar, temperature, top-k, top-p, min-p, in that order."""
 
     def __init__(self, settings: Settings, prompt: Sequence[int], grammar: Grammar | None) -> None:
         self.grammar = grammar

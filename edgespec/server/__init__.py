@@ -9,7 +9,7 @@ except ModuleNotFoundError as error:
     if (error.name or "").partition(".")[0] not in ("starlette", "uvicorn"):
         raise
     raise EdgespecError(
-        "the server needs the serve extra: pip install 'edgespec[serve]'"
+        "the server needs the serve extra: in edgespec's checkout, pip install '.[serve]'"
     ) from error
 
 __all__ = ["create_app", "serve"]

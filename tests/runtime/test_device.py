@@ -1,6 +1,9 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from edgespec.runtime.device import default_threads
+from edgespec.runtime.device import default_threads, starting_on_performance_cpus
 
 CPU = "sys/devices/system/cpu/cpu"
 MACHINES = {
@@ -41,3 +44,15 @@ def test_default_threads(tmp_path, machine):
 
 def test_affinity_limits_the_threads(tmp_path):
     assert default_threads(tmp_path, {3}) == 1
+
+
+def test_new_threads_keep_to_the_performance_cores(tmp_path):
+    allowed = os.sched_getaffinity(0)
+    if len(allowed) < 2:
+        pytest.skip("needs two processors")
+    (tmp_path / "sys/devices/cpu_core").mkdir(parents=True)
+    (tmp_path / "sys/devices/cpu_core/cpus").write_text(str(max(allowed)))
+    for threads, wanted in ((1, {max(allowed)}), (2, allowed)):
+        with starting_on_performance_cpus(threads, tmp_path), ThreadPoolExecutor() as pool:
+            assert pool.submit(os.sched_getaffinity, 0).result() == wanted
+        assert os.sched_getaffinity(0) == allowed

@@ -107,5 +107,5 @@ def test_bad_schemas_are_refused(factory, schema, cause):
 
 def test_a_missing_package_names_the_extra(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(EdgespecError, match=r"edgespec\[serve\]"):
+    with pytest.raises(EdgespecError, match=r"\.\[serve\]"):
         GrammarFactory(path, VOCABULARY, [END])

@@ -48,7 +48,9 @@ def test_chances_approach_a_drafters_real_hit_rate(hit_rate):
     for _ in range(400):
         estimates.append(chances.estimate(evidence))
         chances.learn(evidence, estimates[-1], 7 if luck.random() < hit_rate else 8)
-    assert sum(estimate[7] for estimate in estimates[200:]) / 200 == pytest.approx(hit_rate, abs=0.06)
+    assert sum(estimate[7] for estimate in estimates[200:]) / 200 == pytest.approx(
+        hit_rate, abs=0.06
+    )
     chances.reset()
     assert chances.estimate(evidence) == before
 

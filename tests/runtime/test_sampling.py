@@ -26,7 +26,9 @@ def test_tokens_are_drawn_with_the_right_frequencies(settings, kept, power):
     counts = np.bincount([sampler.choose(LOGITS) for _ in range(draws)], minlength=6)
     expected = np.zeros(6)
     expected[kept] = PROBABILITIES[kept] ** power / (PROBABILITIES[kept] ** power).sum()
-    assert (np.abs(counts / draws - expected) <= 4 * np.sqrt(expected * (1 - expected) / draws)).all()
+    assert (
+        np.abs(counts / draws - expected) <= 4 * np.sqrt(expected * (1 - expected) / draws)
+    ).all()
 
 
 def test_top_p_equals_sorting_the_vocabulary():

@@ -34,7 +34,7 @@ def test_drafters_that_are_right_wrong_or_random_change_no_token(tiny, truthfuln
         plain.text,
         plain.finish_reason,
     )
-    assert fast.stats.drafted > fast.stats.accepted
+    assert truthfulness == 1 or fast.stats.drafted > fast.stats.accepted
     assert (fast.stats.accepted > 0) == (truthfulness > 0)
     assert fast.stats.target_passes + fast.stats.accepted == len(fast.tokens) - 1
     if truthfulness == 1:
@@ -85,7 +85,9 @@ def test_stop_strings_and_limits_act_as_in_plain_decoding(tiny):
     for start in range(0, len(whole.text) - 4, 5):
         for max_tokens in (9, 10, 11, 40):
             settings = {"stop": [whole.text[start : start + 4]], "max_tokens": max_tokens}
-            plain, fast = (tiny.generate(PROMPT, speculate=s, **settings) for s in ("off", "suffix"))
+            plain, fast = (
+                tiny.generate(PROMPT, speculate=s, **settings) for s in ("off", "suffix")
+            )
             assert (fast.text, fast.tokens) == (plain.text, plain.tokens)
             assert fast.finish_reason == plain.finish_reason
             assert settings["stop"][0] not in fast.text

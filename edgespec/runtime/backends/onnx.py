@@ -12,6 +12,7 @@ from edgespec.bundle.manifest import Bundle, StoredModel
 from edgespec.errors import EdgespecError
 from edgespec.runtime.backends import onnx_providers as providers
 from edgespec.runtime.backends.contract import Backend, Logits
+from edgespec.runtime.backends.onnx_graphs import cpu_graph
 from edgespec.runtime.backends.onnx_passes import Cache, FusedPass, Pass, PlainPass, Rows
 from edgespec.runtime.backends.onnx_tree import PendingTree
 
@@ -24,8 +25,8 @@ _PROBE_TOLERANCE = 0.05
 class OnnxBackend:
     """A `Backend`. A provider other than the CPU is first checked against the CPU.
 
-    `graph` picks a kind of graph. Left out, the CPU takes the fused one, and other providers the
-    plain one, since their fused attention is absent, float16 only, or wrong for a tree.
+    `graph` picks a kind of graph. Left out, providers other than the CPU take the plain one, since
+    their fused attention is absent, float16 only, or wrong for a tree.
     """
 
     name = "onnx"
@@ -42,9 +43,7 @@ class OnnxBackend:
     ) -> None:
         chosen = providers.find_provider(provider)
         on_cpu = chosen.name == providers.CPU.name
-        self.graph = graph or (
-            names.FUSED if on_cpu and names.FUSED in model.graphs else names.PLAIN
-        )
+        self.graph = graph or (cpu_graph(model) if on_cpu else names.PLAIN)
         if self.graph not in model.graphs:
             raise EdgespecError(f"{bundle.folder} has no {self.graph} ONNX graph of {model.source}")
         self.context = context
@@ -56,13 +55,13 @@ class OnnxBackend:
         self._head_rows = model.tensors[head_name(model.tensors)].shape[0]
         self._windows = {layer.window for layer in model.architecture.layers}
         self._tree = PendingTree(0)
-        self._cache = Cache(model.architecture)
+        self._cache = Cache(model.architecture, self.graph)
 
         open_session = functools.partial(providers.open_session, self._path, chosen, threads)
         self._pass: Pass | None = (
-            FusedPass(open_session(), self._cache)
-            if self.graph == names.FUSED
-            else PlainPass(open_session, self._cache, chosen.fixed_rows)
+            PlainPass(open_session, self._cache, chosen.fixed_rows)
+            if self.graph == names.PLAIN
+            else FusedPass(open_session(), self._cache)
         )
         if not on_cpu:
             self.placement = providers.node_placement(self._pass.session, chosen)

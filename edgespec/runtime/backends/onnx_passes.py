@@ -15,10 +15,12 @@ _CAPACITY_STEP = 256
 
 
 class Cache:
-    def __init__(self, architecture: Architecture) -> None:
-        a = architecture
+    def __init__(self, architecture: Architecture, graph: str) -> None:
+        a, dtype = architecture, np.int8 if graph == names.PACKED else np.float32
         # [layers, key or value, 1, kv_heads, capacity, head_dim]
-        self.entries = np.zeros((len(a.layers), 2, 1, a.kv_heads, 0, a.head_dim), np.float32)
+        self.entries: NDArray[Any] = np.zeros(
+            (len(a.layers), 2, 1, a.kv_heads, 0, a.head_dim), dtype
+        )
         self.slot_bytes = len(a.layers) * 2 * a.kv_heads * a.head_dim * self.entries.itemsize
 
     @property
@@ -32,7 +34,7 @@ class Cache:
         wanted = max(slots, int(self.capacity * (1 + spare)))
         old = self.entries
         capacity = wanted + -wanted % _CAPACITY_STEP
-        self.entries = np.zeros((*old.shape[:4], capacity, old.shape[5]), np.float32)
+        self.entries = np.zeros((*old.shape[:4], capacity, old.shape[5]), old.dtype)
         self.entries[..., : old.shape[4], :] = old
         return True
 
@@ -46,7 +48,7 @@ class Cache:
             moved = self.entries[..., slots[settled:], :]
             self.entries[..., start + settled : start + len(slots), :] = moved
 
-    def inputs(self) -> dict[str, NDArray[np.float32]]:
+    def inputs(self) -> dict[str, NDArray[Any]]:
         return {
             name: self.entries[layer, side]
             for layer in range(len(self.entries))

@@ -3,11 +3,13 @@
 import logging
 
 from edgespec.bundle.cache_modes import with_cache
+from edgespec.bundle.graph_names import PACKED
 from edgespec.bundle.manifest import Bundle, StoredModel
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.backends.contract import Backend
 from edgespec.runtime.backends.extension import chosen_kernels, why_not_native
-from edgespec.runtime.device import MAX_THREADS, default_threads
+from edgespec.runtime.backends.onnx_graphs import PACKING_SINCE
+from edgespec.runtime.device import MAX_THREADS, default_threads, starting_on_performance_cpus
 from edgespec.runtime.settings import check_choice, check_integer
 
 BACKENDS = ("auto", "native", "onnx")
@@ -40,24 +42,31 @@ class Hardware:
             import edgespec._native as _native
 
             try:
-                self._pool = _native.Pool(self.threads)
+                with starting_on_performance_cpus(self.threads):
+                    self._pool = _native.Pool(self.threads)
             except RuntimeError as error:
                 raise EdgespecError(f"cannot start {self.threads} threads: {error}") from error
 
     def open(
         self, bundle: Bundle, model: StoredModel, context: int, kv: str | None = None
     ) -> Backend:
+        model = with_cache(model, kv) if kv else model
         if self.kernels:
             from edgespec.runtime.backends.native import NativeBackend
 
-            model = with_cache(model, kv) if kv else model
             return NativeBackend(
                 bundle, model, pool=self._pool, kernels=self.kernels, context=context
             )
         from edgespec.runtime.backends.onnx import OnnxBackend
 
-        if kv in ("int8", "int4", "zipcache"):
-            raise UsageError(f"kv={kv} needs the native backend: onnx keeps its cache in floats")
-        return OnnxBackend(
+        if kv in ("int4", "zipcache"):
+            raise UsageError(f"kv={kv} needs the native backend; onnx takes auto, int8 or f16")
+        backend = OnnxBackend(
             bundle, model, threads=self.threads, context=context, provider=self.provider
         )
+        if kv == "int8" and backend.graph != PACKED:
+            raise UsageError(
+                "on onnx, kv=int8 needs a bundle exported with int4 weights or --kv int8, "
+                "and the CPU provider of ONNX Runtime {}.{} or later".format(*PACKING_SINCE)
+            )
+        return backend

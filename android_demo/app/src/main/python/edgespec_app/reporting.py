@@ -15,11 +15,10 @@ def report_page(bundle: Path, free: int, prompts: int, tokens: int, progress: Pr
     check_room("The report", model + max(model, buffer_mebibytes() << 20), free)
 
     # Imported late, so that the app starts sooner.
-    from edgespec.prompts import builtin_prompts, even_sample
     from edgespec.report.benchmark import Plan, run_benchmark
     from edgespec.report.memory import Loading
     from edgespec.report.page import render_page
 
     loading = Loading(str(bundle), backend="native", context=context_of(manifest))
-    plan = Plan(loading, even_sample(builtin_prompts("benchmark"), prompts), tokens)
+    plan = Plan(loading, limit=prompts, max_tokens=tokens)
     return render_page(run_benchmark(plan, progress))

@@ -1,0 +1,73 @@
+"""Fits the starting weights of edgespec/runtime/chances.py, and rewrites priors.json.
+
+    python tools/fit_priors.py BUNDLE PROMPTS
+
+The bundle needs a draft. The prompts must be neither those that it was calibrated on, whose
+answers its tables know, nor any that will be used to measure speed.
+"""
+
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+import edgespec
+from edgespec.prompts import read_prompts
+from edgespec.runtime.chances import BASE, Chances
+from edgespec.runtime.drafters.contract import Evidence
+
+PRIORS = Path(__file__).parents[1] / "edgespec/runtime/priors.json"
+TEMPERATURES = (0.0, 0.8)
+RIDGE = 0.3
+
+Choice = tuple[list[Evidence], int]  # what the drafters said, and what the target chose
+
+
+def record_choices(bundle: str, prompts: Path) -> dict[str, list[Choice]]:
+    choices: dict[str, list[Choice]] = defaultdict(list)
+
+    def record(self: Chances, evidence: Sequence[Evidence], _: object, chosen: int) -> None:
+        choices[self.name].append((list(evidence), chosen))
+
+    with edgespec.load(bundle) as model, patch.object(Chances, "learn", record):
+        for seed, prompt in enumerate(read_prompts(prompts)):
+            for temperature in TEMPERATURES:
+                model.reset()
+                model.generate(prompt.messages, max_tokens=128, temperature=temperature, seed=seed)
+    return choices
+
+
+def fit(choices: list[Choice]) -> dict[str, list[float]]:
+    """Newton's method on the likelihood of the target's choices."""
+    kinds = [BASE, *sorted({kind for evidence, _ in choices for kind, _, _ in evidence})]
+    rows, owners, hits = [], [], []
+    for owner, (evidence, chosen) in enumerate(choices):
+        candidates = defaultdict(lambda: np.zeros((len(kinds), 2)))
+        for kind, tokens, strengths in evidence:
+            for token, strength in zip(tokens, strengths, strict=True):
+                candidates[token][[0, kinds.index(kind)]] = (1, 0), (1, strength)
+        rows += [features.ravel() for features in candidates.values()]
+        owners += [owner] * len(candidates)
+        hits += [token == chosen for token in candidates]
+    features, weights = np.array(rows), np.zeros(2 * len(kinds))
+    for _ in range(40):
+        odds = np.exp(features @ weights)
+        chances = odds / (1 + np.bincount(owners, odds))[owners]
+        expected = np.zeros((len(choices), len(weights)))
+        np.add.at(expected, owners, weighted := features * chances[:, None])
+        curvature = features.T @ weighted - expected.T @ expected + RIDGE * np.eye(len(weights))
+        weights += 0.5 * np.linalg.solve(curvature, features.T @ (hits - chances) - RIDGE * weights)
+    return dict(zip(kinds, weights.reshape(-1, 2).round(2).tolist(), strict=True))
+
+
+def write_priors(choices: dict[str, list[Choice]]) -> None:
+    lines = [f"  {json.dumps(name)}: {json.dumps(fit(choices[name]))}" for name in sorted(choices)]
+    PRIORS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    write_priors(record_choices(sys.argv[1], Path(sys.argv[2])))
