@@ -93,6 +93,11 @@ void Weights::set_rows(Pool& pool, const std::string& name, int first_row, const
           "the rows do not lie in the matrix");
   require(value_bytes == rows * row_bytes && scale_count == rows * row_scales,
           "the values and scales are not whole rows");
+  // A slab lies in one huge page, so its threads would wait for each other while that is cleared.
+  if (first_row == 0)
+    pool.run(int(matrix.panels.size()), [&](int panel, int) {
+      __atomic_fetch_or(matrix.panels[panel], 0, __ATOMIC_RELAXED);
+    });
   pool.run(divide_up(int(rows), kPanel), [&](int panel, int) {
     const size_t row = size_t(panel) * kPanel;
     matrix.pack_panel(first_row / kPanel + panel, int(std::min<size_t>(kPanel, rows - row)),

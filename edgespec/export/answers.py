@@ -8,11 +8,11 @@ import numpy as np
 from edgespec.errors import UsageError
 from edgespec.prompts import Prompt
 from edgespec.runtime.backends.contract import Backend
+from edgespec.runtime.drafters.contract import NOTED_TOKENS
 from edgespec.runtime.sequence import CachedSequence
 from edgespec.runtime.text.codec import TextCodec
 from edgespec.runtime.top import Top, top_tokens
 
-TOP = 16
 _BATCH = 16  # answers written side by side, as branches of one tree
 ANSWER_TOKENS = 176
 _PROMPT_TOKENS = 512
@@ -59,7 +59,9 @@ def write_answers(
         batch = samples[first : first + _BATCH]
         for text in (sample for sample in batch if sample.is_text):
             if not expired():
-                text.top, text.logprobs = read_through(sequence, text.tokens, text.start, TOP)
+                text.top, text.logprobs = read_through(
+                    sequence, text.tokens, text.start, NOTED_TOKENS
+                )
         prompts = [sample for sample in batch if not sample.is_text]
         if prompts and not expired():
             _answer_together(sequence, prompts, stop_tokens, expired, seed=first)
@@ -111,7 +113,7 @@ def _answer_together(
     while open_answers and not expired():
         last_tokens = [sample.tokens[-1] for sample, _ in open_answers]
         logits = backend.forward(last_tokens, [p for _, p in open_answers], len(open_answers))
-        top, logprobs = top_tokens(logits, TOP)
+        top, logprobs = top_tokens(logits, NOTED_TOKENS)
         scores = np.array(logprobs) / _TEMPERATURE + random.gumbel(size=np.shape(logprobs))
         going_on = []
         for row, (sample, _) in enumerate(open_answers):

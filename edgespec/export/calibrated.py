@@ -18,13 +18,16 @@ from edgespec.quant.search import Floats
 class CalibratedWeights:
     """The source with its channels rescaled, which computes the same, and its 4-bit rounding.
 
-    The head is always a matrix of its own. A table that is only looked up costs no time, so the
-    embedding can then have more bits, while the head is rounded for the inputs that it meets.
+    A rounded head is always a matrix of its own. A table that is only looked up costs no time, so
+    the embedding can then have more bits, while the head is rounded for the inputs that it meets.
     """
 
-    def __init__(self, source: WeightSource, work: Path) -> None:
+    def __init__(self, source: WeightSource, work: Path, *, rounds_head: bool = True) -> None:
         self.name, self.architecture = source.name, source.architecture
-        self.tensor_names = tuple(dict.fromkeys([*source.tensor_names, "head"]))
+        self.tensor_names = source.tensor_names
+        if rounds_head:
+            self.tensor_names = tuple(dict.fromkeys([*source.tensor_names, "head"]))
+        self._rounds_head = rounds_head
         self.trimmed_ids: Sequence[int] = ()
         self._source, self._work = source, work
         work.mkdir(exist_ok=True)
@@ -66,7 +69,7 @@ class CalibratedWeights:
             self._save(f"stream.{index + 1}", {"stream": stream})
             self._save(f"layers.{index}", arrays)
             self._path(f"stream.{index}").unlink(missing_ok=True)
-        self._save("head", refinement.round_head(self._source, stream, rescale=True))
+        self._save("head", refinement.round_head(self._source, stream) if self._rounds_head else {})
         progress(1)
 
     def harms(self) -> dict[str, float]:

@@ -9,7 +9,7 @@ from edgespec.bundle.manifest import Precision
 from edgespec.errors import UsageError
 from edgespec.runtime.settings import check_choice, check_integer
 
-_CALIBRATION_TOKENS = {"quick": 1536, "best": 12288}
+_CALIBRATION_TOKENS = {"quick": 1536, "best": 6144}
 
 
 @dataclass(frozen=True)

@@ -61,13 +61,11 @@ def round_layer(tensors: LayerTensors, moments: dict[str, Floats]) -> Arrays:
     return arrays
 
 
-def round_head(source: WeightSource, stream: Floats, *, rescale: bool) -> Arrays:
+def round_head(source: WeightSource, stream: Floats) -> Arrays:
     """Always compensated: the head's errors reach the logits undiluted."""
     final = float_model.normalized(source.architecture, stream) * source.read("norm")
     feedback, head = feedback_of(final.T @ final), head_name(source.tensor_names)
-    scaling = np.ones(final.shape[1], np.float32)
-    if rescale:
-        scaling = channel_scales(source.read(head, slice(0, _HEAD_SLAB)), feedback.importance)
+    scaling = channel_scales(source.read(head, slice(0, _HEAD_SLAB)), feedback.importance)
     slabs = [
         quantize_compensated(source.read(head, slice(first, first + _HEAD_SLAB)), feedback, scaling)
         for first in range(0, source.architecture.vocabulary, _HEAD_SLAB)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from edgespec.bundle.cache_modes import with_cache
-from edgespec.bundle.layout import Shape, tensor_shapes
+from edgespec.bundle.layout import Shape, head_name, tensor_shapes
 from edgespec.bundle.manifest import Precision, StoredModel
 from edgespec.export.calibrated import CalibratedWeights
 from edgespec.export.calibration import Calibration
@@ -17,7 +17,9 @@ from edgespec.export.progress import Progress, by_bytes
 from edgespec.export.recipe import Recipe
 from edgespec.quant.cache import allocate_bits
 
-_EIGHT_BIT_SHARE = 0.10  # of the weights under `best`, which then reads less than Q4_K_M
+# Bits a weight, scales included. `best` may spend what llama.cpp's Q4_K_M does.
+_LAYER_BUDGET, _HEAD_BUDGET = 4.82, 6.56
+_INT4, _INT8 = 4.5, 8.5
 
 
 def refine_target(
@@ -32,7 +34,9 @@ def refine_target(
     """`rounded` is what plain rounding wrote into the folder."""
     model = rounded
     if recipe.calibrates_weights:
-        weights = CalibratedWeights(checkpoint, work)
+        weights = CalibratedWeights(
+            checkpoint, work, rounds_head=recipe.weights == "int4" and recipe.effort == "quick"
+        )
         weights.calibrate(
             calibration.sequences(recipe.calibration_tokens),
             partial(progress, "Calibrating the target"),
@@ -43,6 +47,7 @@ def refine_target(
         if recipe.weights == "int4":
             precisions: dict[str, Precision] = {"embedding": "int8"}
             if recipe.effort == "best":
+                precisions[head_name(checkpoint.tensor_names)] = "int8"
                 precisions |= most_repaying(harms, tensor_shapes(architecture))
             report = by_bytes(progress, "Writing the target")
             model = write_model(
@@ -60,7 +65,9 @@ def refine_target(
 def most_repaying(harms: Mapping[str, float], shapes: Mapping[str, Shape]) -> dict[str, Precision]:
     """8 bits for the matrices with the most harm a weight, as far as the budget goes."""
     sizes = {name: math.prod(shapes[name]) for name in harms if name in shapes}
-    budget = _EIGHT_BIT_SHARE * sum(sizes.values())
+    bits = (_LAYER_BUDGET - _INT4) * sum(sizes.values())
+    bits -= (_INT8 - _HEAD_BUDGET) * math.prod(shapes["embedding"])
+    budget = bits / (_INT8 - _INT4)
     chosen: dict[str, Precision] = {}
     for name in sorted(sizes, key=lambda name: -harms[name] / sizes[name]):
         if sizes[name] <= budget:

@@ -14,6 +14,7 @@ from edgespec.runtime.sequence import CachedSequence
 _PRIOR_SIGHTINGS = 3000.0  # token i starts with this many / i, as ids follow the merge order
 _DRAFT_PASSES = 2.5  # in a typical round
 _ROWS_STEP = 1024
+_AMPLE_ROWS = 32768
 _FOLDS = 4
 
 
@@ -63,7 +64,8 @@ def fastest_head_rows(
         tokens = (1 - agreement ** (_DRAFT_PASSES + 1)) / max(1 - agreement, 1e-9) or 1
         return float(tokens / (1 + _DRAFT_PASSES * pass_bytes(draft, rows) / pass_bytes(target)))
 
-    smallest = max(_ROWS_STEP, vocabulary // 16 // _ROWS_STEP * _ROWS_STEP)
+    # A few dozen answers cannot show what a still smaller head would lose on other subjects.
+    smallest = max(_ROWS_STEP, min(vocabulary // 4, _AMPLE_ROWS) // _ROWS_STEP * _ROWS_STEP)
     return max([0, *range(smallest, vocabulary, _ROWS_STEP)], key=speed)
 
 
@@ -84,5 +86,5 @@ def _rows_needed(
                 if hit:
                     token = sample.top[i][0]
                     needed.append(0 if token in seen else int(places[token]) + 1)
-                seen.add(sample.tokens[sample.start + i])
+                seen.update(sample.top[i], [sample.tokens[sample.start + i]])
     return needed

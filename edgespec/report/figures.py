@@ -78,7 +78,7 @@ class TrimPoint:
 
     rows: int
     chosen: bool  # the bundle's own size
-    coverage: float  # of the answers' tokens, the conversation's added rows included
+    coverage: float  # of the answers' tokens, by these rows and the conversation's earlier tokens
     draft_bytes: int
     draft_pass_seconds: float
     tokens_a_pass: float

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from edgespec.errors import EdgespecError
 from edgespec.report.engine import Method, Timing
-from edgespec.report.figures import PeerNote
+from edgespec.report.figures import PLAIN, PeerNote
 from edgespec.report.peers import Peer, PeerSetup, open_peer
 from edgespec.report.summary import decoding_speed
 
@@ -42,6 +42,7 @@ def _fastest(
     prompts: Sequence[Sequence[int]],
     progress: Callable[[float], None],
 ) -> list[Method]:
+    """The fastest plain decoding, and the fastest speculation."""
     timings: dict[Method, list[Timing]] = {candidate: [] for candidate in candidates}
     for candidate in candidates:
         candidate.answer(prompts[0][:16], 4)  # loads and warms it
@@ -50,5 +51,5 @@ def _fastest(
             timings[candidate].append(candidate.answer(prompt, _TUNING_TOKENS))
         progress((turn + 1) / len(prompts))
     slowest_first = sorted(candidates, key=lambda candidate: decoding_speed(timings[candidate]))
-    best = {candidate.name: candidate for candidate in slowest_first}
-    return [best[name] for name in dict.fromkeys(candidate.name for candidate in candidates)]
+    best = {candidate.name == PLAIN: candidate for candidate in slowest_first}
+    return [best[plain] for plain in (True, False) if plain in best]

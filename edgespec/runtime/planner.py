@@ -11,7 +11,7 @@ from time import perf_counter
 from edgespec.runtime.backends.contract import Logits
 from edgespec.runtime.costs import MAX_ROWS, PassCosts
 from edgespec.runtime.draft_budget import DraftBudget
-from edgespec.runtime.drafters.contract import CANDIDATES
+from edgespec.runtime.drafters.contract import NOTED_TOKENS
 from edgespec.runtime.drafters.draft_model import MAX_BACKLOG, DraftModel
 from edgespec.runtime.guessing import Guesser
 from edgespec.runtime.pace import Pace
@@ -84,9 +84,11 @@ class Planner:
             return
         for node, chosen in zip(taken, history[position:], strict=True):
             self._guesser.learn(node, position, chosen)
-        contexts, top = [node.context for node in tree.nodes], top_tokens(logits, CANDIDATES)
+        contexts, top = [node.context for node in tree.nodes], top_tokens(logits, NOTED_TOKENS)
         for drafter in self._guesser.drafters:
             drafter.observe(contexts, top)
+        if self._draft:
+            self._draft[0].add_to_head([token for row in top[0] for token in row])
         # Against the pass that was just timed, so that a disturbance is not blamed on guessing.
         by_rows = self._costs.by_rows(position)
         spent = by_rows[len(tree.nodes) - 1] + perf_counter() - self._started - seconds

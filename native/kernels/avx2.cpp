@@ -4,27 +4,23 @@ namespace edgespec {
 namespace {
 
 template <int Bits> struct Dot {
-  __m256i weights[8];
+  EDGESPEC_INLINE __m256i start(const ActivationBlock&) { return _mm256_setzero_si256(); }
 
-  __attribute__((always_inline)) __m256i sum(const ActivationBlock& input) const {
-    const __m256i ones = _mm256_set1_epi16(1);
-    __m256i total = _mm256_setzero_si256();
-    EDGESPEC_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const __m256i x = _mm256_set1_epi32(read_as<int32_t>(input.values + 4 * i));
-      if constexpr (Bits == 4) {
-        // All eight products fit 16 bits, so they are widened once.
-        total = _mm256_add_epi16(total, _mm256_maddubs_epi16(weights[i], x));
-      } else {
-        // Unsigned weights would saturate 16 bits; magnitudes up to 128 do not.
-        const __m256i w = _mm256_xor_si256(weights[i], _mm256_set1_epi8(-128));
-        const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
-        total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, ones));
-      }
-    }
-    if constexpr (Bits == 8) return total;
-    return _mm256_add_epi32(_mm256_madd_epi16(total, ones), _mm256_set1_epi32(input.offset));
+  EDGESPEC_INLINE __m256i add(__m256i sum, __m256i weights, __m256i x) {
+    // At 4 bits a block's products fit 16 bits, so they are widened once.
+    if constexpr (Bits == 4) return _mm256_add_epi16(sum, _mm256_maddubs_epi16(weights, x));
+    // Unsigned weights would saturate 16 bits; magnitudes up to 128 do not.
+    const __m256i w = _mm256_xor_si256(weights, _mm256_set1_epi8(-128));
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
+    return _mm256_add_epi32(sum, widened(pairs));
   }
+
+  EDGESPEC_INLINE __m256i finish(__m256i sum, const ActivationBlock& input) {
+    if constexpr (Bits == 8) return sum;
+    return _mm256_add_epi32(widened(sum), _mm256_set1_epi32(input.offset));
+  }
+
+  EDGESPEC_INLINE __m256i widened(__m256i x) { return _mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
 };
 
 }  // namespace

@@ -78,4 +78,6 @@ def test_bench_needs_no_prompts_and_its_figures_agree(drafted_bundle, tmp_path):
 def test_importing_is_light():
     program = "import sys, edgespec; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-P", "-c", program], text=True).split()
-    assert not {"onnxruntime", "tokenizers", "typer", "rich", "huggingface_hub"} & set(modules)
+    assert not {"numpy", "onnxruntime", "tokenizers", "typer", "rich", "huggingface_hub"} & set(
+        modules
+    )

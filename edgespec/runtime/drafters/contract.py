@@ -13,6 +13,9 @@ Context = tuple[int, ...]  # the latest tokens, up to CONTEXT_TOKENS
 Evidence = tuple[str, Sequence[int], Sequence[float]]
 
 CANDIDATES = 6  # taken from one distribution
+# Of each row that the target scores. They join the draft's trimmed head, since a rare token that
+# the target has considered is often chosen soon after.
+NOTED_TOKENS = 16
 _FAINTEST_LOGPROB = -5.0
 
 

@@ -37,7 +37,7 @@ class DraftModel:
         return len(self._head) or self._vocabulary
 
     def set_head(self, tokens: Sequence[int]) -> None:
-        """VocabTrim (Goel et al., 2025): score only these tokens, and the conversation's own."""
+        """VocabTrim (Goel et al., 2025): score only these tokens, and those that are added."""
         self._head, self._in_head, self.base_rows = list(tokens), set(tokens), len(tokens)
         if isinstance(backend := self.sequence.backend, TrimsHead):
             backend.trim_head(0, self._head)

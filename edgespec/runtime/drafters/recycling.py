@@ -6,7 +6,7 @@ After Token Recycling (Luo et al., 2024), with longer keys and a second table fi
 from collections.abc import Sequence
 
 from edgespec.bundle.tables import KEY_TOKENS, Tables
-from edgespec.runtime.drafters.contract import Context, Evidence, from_logprobs
+from edgespec.runtime.drafters.contract import CANDIDATES, Context, Evidence, from_logprobs
 from edgespec.runtime.top import Top
 
 _STORED_KINDS = {length: f"stored {length}" for length in range(KEY_TOKENS, 0, -1)}
@@ -46,7 +46,7 @@ class RecyclingDrafter:
         for context, tokens, logprobs in zip(
             contexts[::-1], top[0][::-1], top[1][::-1], strict=True
         ):
-            live[context[-1:]] = live[context[-2:]] = tokens, logprobs
+            live[context[-1:]] = live[context[-2:]] = tokens[:CANDIDATES], logprobs[:CANDIDATES]
 
     def reset(self) -> None:
         self._live.clear()

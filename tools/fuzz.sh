@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Usage: tools/fuzz.sh SECONDS
+# Fuzzes the decoder's entry points and the bundle reader, side by side, under sanitizers.
+# It needs Clang with its runtime, and an environment with the test extra and nanobind.
+set -euo pipefail
+seconds=${1:?usage: tools/fuzz.sh SECONDS}
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$root/build/fuzz
+mkdir -p "$work/corpus"
+cd "$work"
+
+cmake -S "$root/native" -B core -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DEDGESPEC_FUZZ=ON \
+  -DCMAKE_CXX_FLAGS=-O1 >/dev/null
+cmake -S "$root" -B extension -G Ninja -DCMAKE_CXX_COMPILER=clang++ \
+  -DCMAKE_CXX_FLAGS='-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -shared-libasan' \
+  -Dnanobind_DIR="$(python -m nanobind --cmake_dir)" >/dev/null
+cmake --build core --target fuzz_decoder
+cmake --build extension
+
+rm -rf edgespec
+cp -r "$root/edgespec" .
+export PYTHONPATH=$work:$root/tests
+python -c 'import tiny_models; tiny_models.write_tiny_checkpoint("tiny", family="gemma3")'
+python -m edgespec export tiny --draft tiny --trim-vocab 200 -o bundle --force
+cp extension/_native*.so edgespec/
+
+core/fuzz_decoder corpus -max_total_time="$seconds" 2>decoder.log &
+decoder=$!
+runtime=$(clang++ -print-file-name="libclang_rt.asan-$(uname -m).so")
+LD_PRELOAD="$runtime $(clang++ -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+  python "$root/tests/fuzz_bundle.py" bundle "$seconds" "$RANDOM"
+wait $decoder || { tail -n 60 decoder.log; exit 1; }
+tail -n 1 decoder.log
