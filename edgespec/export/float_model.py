@@ -21,9 +21,8 @@ def embed(source: WeightSource, sequences: Sequence[Sequence[int]]) -> Floats:
     """[tokens, hidden], one sequence after another."""
     tokens = [token for sequence in sequences for token in sequence]
     rows = {token: source.read("embedding", slice(token, token + 1))[0] for token in set(tokens)}
-    return np.stack([rows[token] for token in tokens]) * np.float32(
-        source.architecture.embedding_scale
-    )
+    stream: Floats = np.stack([rows[token] for token in tokens])
+    return stream * np.float32(source.architecture.embedding_scale)
 
 
 def read_layer(source: WeightSource, index: int) -> dict[str, Floats]:
@@ -111,7 +110,8 @@ def _rms(architecture: Architecture, x: Floats) -> Floats:
 
 def _activate(architecture: Architecture, x: Floats) -> Floats:
     # Both activations are x * (1 + tanh(z)) / 2.
-    z = 0.5 * x if architecture.activation == "silu" else 0.7978845608 * x * (1 + 0.044715 * x * x)
+    silu = architecture.activation == "silu"
+    z: Floats = x * (0.5 if silu else 0.7978845608 * (1 + 0.044715 * x * x))
     np.tanh(z, out=z)
     z += 1
     z *= x

@@ -36,4 +36,5 @@ def _rotated(heads: Floats) -> Floats:
         return heads
     indices = np.arange(size)
     hadamard = (-1.0) ** np.bitwise_count(indices[:, None] & indices) / size**0.5
-    return (heads.reshape(-1, size) @ hadamard.astype(np.float32)).reshape(heads.shape)
+    turned: Floats = heads.reshape(-1, size) @ hadamard.astype(np.float32)
+    return turned.reshape(heads.shape)

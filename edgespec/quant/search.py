@@ -71,4 +71,5 @@ def channel_scales(weights: Floats, importance: Floats) -> Floats:
         for a in _SCALING_POWERS
         for b in _SCALING_POWERS
     )
-    return min(trials, key=expected_error)
+    best: Floats = min(trials, key=expected_error)
+    return best

@@ -1,5 +1,6 @@
 """Runs edgespec's methods for a benchmark, each answer from a clean start."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -78,4 +79,4 @@ class Runner:
 
     def _busy_seconds(self) -> float:
         sequences = [self.parts.target, *([self.parts.draft.sequence] if self.parts.draft else [])]
-        return sum(getattr(sequence.backend, "busy_seconds", 0.0) for sequence in sequences)
+        return math.fsum(getattr(sequence.backend, "busy_seconds", 0) for sequence in sequences)

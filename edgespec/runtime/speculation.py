@@ -52,9 +52,8 @@ class Speculation:
             {"draft", *self.drafters} if settings.speculate == "auto" else settings.named_drafters
         )
         drafters = [drafter for name, drafter in self.drafters.items() if name in names]
-        for name, drafter in self.drafters.items():
-            if name in names:
-                drafter.read(history, known)
+        for drafter in drafters:
+            drafter.read(history, known)
         draft = self.draft if "draft" in names else None
         if draft:
             draft[0].begin(history)
@@ -71,5 +70,7 @@ class Speculation:
 
     def reset(self) -> None:
         """Forget all about past text. The cost of a pass is the device's, so it stays."""
-        for learner in (*self.drafters.values(), *self.chances.values(), *(self.draft or ())):
+        learners: list[Drafter | Chances | DraftModel | DraftBudget] = [*self.drafters.values()]
+        learners += [*self.chances.values(), *(self.draft or ())]
+        for learner in learners:
             learner.reset()

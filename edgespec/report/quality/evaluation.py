@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from edgespec.bundle.manifest import Bundle
 from edgespec.bundle.traffic import pass_bytes
+from edgespec.cache import cache_folder
 from edgespec.export.checkpoint import Checkpoint
 from edgespec.export.progress import Progress, silent
-from edgespec.loading import cache_folder, load_parts
+from edgespec.loading import load_parts
 from edgespec.prompts import Prompt
 from edgespec.report.memory import Loading
 from edgespec.report.peers import PeerSetup

@@ -8,11 +8,12 @@ from pathlib import Path
 from edgespec.bundle.manifest import VERSION, Bundle, Manifest
 from edgespec.bundle.reading import open_bundle
 from edgespec.bundle.writing import staged_folder, write_manifest
+from edgespec.cache import cache_folder
 from edgespec.errors import EdgespecError
 from edgespec.export.checkpoint import Checkpoint, open_checkpoint
 from edgespec.export.model_writer import copy_text, write_model
 from edgespec.export.progress import Progress
-from edgespec.loading import cache_folder, find_bundle, is_bundle
+from edgespec.loading import find_bundle, is_bundle
 from edgespec.runtime.text.tokenizer import load_tokenizer
 
 
