@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 MAX_ROWS = 32
 _WINDOW = 128  # passes. Old ones drop out, so a device that heats up is followed.
 _REFIT_EVERY = 8
+_REFIT_SECONDS = 0.25  # of passes between fits, once there are enough: a fit takes a millisecond
 _BENDS = (1, 2, 4, 8, 12, 16)  # rows at which the cost may start to climb differently
 _CONTEXT_UNIT = 1000
 
@@ -24,6 +25,7 @@ class PassCosts:
     def __init__(self) -> None:
         self._readings: deque[tuple[int, int, float]] = deque(maxlen=_WINDOW)
         self._count = 0
+        self._unfitted_seconds = 0.0
         self._fit = _PRIOR
         self._table: list[float] = []
         self._table_context = 0
@@ -35,7 +37,10 @@ class PassCosts:
     def record(self, rows: int, context: int, seconds: float) -> None:
         self._readings.append((rows, context, max(seconds, 1e-9)))
         self._count += 1
-        if self._count <= _REFIT_EVERY or self._count % _REFIT_EVERY == 0:
+        self._unfitted_seconds += seconds
+        due = self._count < _WINDOW // 4 or self._unfitted_seconds > _REFIT_SECONDS
+        if self._count <= _REFIT_EVERY or (due and self._count % _REFIT_EVERY == 0):
+            self._unfitted_seconds = 0.0
             self._refit()
 
     def by_rows(self, context: int) -> list[float]:

@@ -11,7 +11,7 @@ from time import perf_counter
 from edgespec.runtime.backends.contract import Logits
 from edgespec.runtime.costs import MAX_ROWS, PassCosts
 from edgespec.runtime.draft_budget import DraftBudget
-from edgespec.runtime.drafters.contract import NOTED_TOKENS
+from edgespec.runtime.drafters.contract import CANDIDATES, NOTED_TOKENS
 from edgespec.runtime.drafters.draft_model import MAX_BACKLOG, DraftModel
 from edgespec.runtime.guessing import Guesser
 from edgespec.runtime.pace import Pace
@@ -84,7 +84,8 @@ class Planner:
             return
         for node, chosen in zip(taken, history[position:], strict=True):
             self._guesser.learn(node, position, chosen)
-        contexts, top = [node.context for node in tree.nodes], top_tokens(logits, NOTED_TOKENS)
+        contexts = [node.context for node in tree.nodes]
+        top = top_tokens(logits, NOTED_TOKENS if self._draft else CANDIDATES)
         for drafter in self._guesser.drafters:
             drafter.observe(contexts, top)
         if self._draft:
