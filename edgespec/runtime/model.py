@@ -13,7 +13,7 @@ from edgespec.runtime.backends.contract import Logits
 from edgespec.runtime.grammar import GrammarFactory
 from edgespec.runtime.parts import Parts
 from edgespec.runtime.results import Chunk, Result
-from edgespec.runtime.settings import Keywords, Settings, check_integer
+from edgespec.runtime.settings import Keywords, Settings, check_integer, refuse_early_exit
 from edgespec.runtime.text.codec import TextCodec
 from edgespec.runtime.turns import Turns
 
@@ -68,12 +68,15 @@ class Model:
         answer = Answer(parts.target, parts.speculation, parts.codec, tokens, settings, grammar)
         return self._chunks(answer, lambda: settings.cancelled)
 
-    def logits(self, token_ids: Iterable[int], *, prompt_length: int = 0) -> Logits:
+    def logits(
+        self, token_ids: Iterable[int], early_exit: None = None, prompt_length: int = 0
+    ) -> Logits:
         """[tokens, vocabulary], through the same cache and kernels as decoding.
 
         The first `prompt_length` tokens are run as a prompt, which matters only to ZipCache.
         """
         tokens, target = self._checked_tokens(token_ids), self._parts.target
+        refuse_early_exit(early_exit)
         check_integer("prompt_length", prompt_length, 0, len(tokens))
         with self._turns.whole_turn(), self._working():
             target.rewind([])

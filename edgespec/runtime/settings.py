@@ -24,6 +24,7 @@ class Keywords(TypedDict, total=False):
     repetition_penalty: float
     seed: int | None
     speculate: str
+    early_exit: None
     json_schema: Mapping[str, Any] | str | None
     tools: Sequence[Mapping[str, Any]] | None
     logprobs: int | None
@@ -42,6 +43,7 @@ class Settings:
     repetition_penalty: float = 1.0
     seed: int | None = None
     speculate: str = "auto"
+    early_exit: None = None
     json_schema: Mapping[str, Any] | str | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     logprobs: int | None = None
@@ -54,6 +56,7 @@ class Settings:
         _check_number("top_p", self.top_p, 0, 1)
         _check_number("min_p", self.min_p, 0, 1)
         _check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        refuse_early_exit(self.early_exit)
         if self.seed is not None:
             check_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if self.logprobs is not None:
@@ -73,6 +76,11 @@ class Settings:
     @property
     def cancelled(self) -> bool:
         return self.cancel is not None and self.cancel.is_set()
+
+
+def refuse_early_exit(early_exit: object) -> None:
+    if early_exit is not None:
+        raise UsageError("early_exit must be None: this version always runs every layer")
 
 
 def check_integer(name: str, value: object, least: int, most: float = math.inf) -> None:
