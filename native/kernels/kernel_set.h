@@ -5,6 +5,7 @@
 #pragma once
 
 #include "elementwise.h"
+#include "prefetch.h"
 // These build on elementwise.h.
 #include "attention.h"
 #include "cache_codec.h"
@@ -13,14 +14,6 @@
 namespace edgespec {
 namespace {
 
-// Far enough ahead that reading memory overlaps with computing.
-constexpr size_t kPrefetchBytes = 4096;
-
-EDGESPEC_INLINE void prefetch(const uint8_t* from, size_t bytes) {
-  EDGESPEC_UNROLL
-  for (size_t i = 0; i < bytes; i += kLine) __builtin_prefetch(from + kPrefetchBytes + i, 0, 2);
-}
-
 // Sums stay in memory, so one sweep over the weights serves any number of rows.
 template <int Bits> void multiply_integers(const Product& job) {
   const int rows = job.rows;
@@ -28,7 +21,7 @@ template <int Bits> void multiply_integers(const Product& job) {
   const ActivationBlock* input = job.quantized;
   float* out = job.out;
   for (int b = job.blocks; b > 0; --b, block += block_bytes(Bits), input += rows) {
-    prefetch(block, block_bytes(Bits));
+    prefetch<block_bytes(Bits)>(block);
     multiply_block<Bits>(block, input, rows, out);
   }
 }
@@ -68,22 +61,21 @@ void multiply(const Product& job) {
   if (job.bits == 8) return multiply_integers<8>(job);
   for (int b = 0; b < job.blocks; ++b) {
     const uint8_t* block = job.panel + b * block_bytes(16);
-    prefetch(block, block_bytes(16));
+    prefetch<block_bytes(16)>(block);
     multiply_halves(block, job.values + b * kBlock, size_t(job.blocks) * kBlock, job.rows, job.out);
   }
 }
 
 float read(const uint8_t* bytes, size_t n) {
-  // Two streams keep more requests in flight than one.
-  const size_t half = n / 2 / kLine * kLine;
-  Lanes first = splat(0), second = splat(0);
-  for (size_t i = 0; i < half; i += kLine) {
-    prefetch(bytes + i, kLine);
-    prefetch(bytes + half + i, kLine);
-    first = maximum(first, load(reinterpret_cast<const float*>(bytes + i)));
-    second = maximum(second, load(reinterpret_cast<const float*>(bytes + half + i)));
+  constexpr size_t kStep = 8 * kLine;
+  Lanes largest = splat(0);
+  for (size_t at = 0; at + kStep <= n; at += kStep) {
+    prefetch<kStep>(bytes + at);
+    EDGESPEC_UNROLL
+    for (size_t i = 0; i < kStep; i += kLine)
+      largest = maximum(largest, load(reinterpret_cast<const float*>(bytes + at + i)));
   }
-  return lane_max(first + second);
+  return lane_max(largest);
 }
 
 constexpr Kernels kernel_set(const char* name) {
