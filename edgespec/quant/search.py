@@ -1,5 +1,8 @@
 """Chooses each block's 4-bit scale by the error that it causes, weighted by input importance."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,6 +16,7 @@ _EXTREME_LEVELS = (-8.0, -7.0, -7.35, -7.7, -8.3, -8.6, -9.0, -9.5, 7.0, 7.4)
 _SCALING_POWERS = (0.0, 0.1, 0.2, 0.3, 0.4)
 _SAMPLED_ROWS = 256
 _SLAB_ROWS = 2048  # a block of these stays in the L2 cache
+_THREADS = min(os.cpu_count() or 1, 4)  # more would only queue for the interpreter's lock
 _LARGEST_SCALE = float(np.finfo(np.float16).max)
 
 
@@ -41,14 +45,19 @@ def quantize_weighted(weights: Floats, importance: Floats) -> grid.Quantized:
     """[rows, columns] to int4. `importance` is each input's mean square."""
     rows, columns = weights.shape
     scales = np.empty((rows, columns // BLOCK), np.float16)
-    for first in range(0, rows, _SLAB_ROWS):
-        slab = slice(first, first + _SLAB_ROWS)
-        for index in range(columns // BLOCK):
-            inputs = slice(index * BLOCK, (index + 1) * BLOCK)
+    levels = np.empty((rows, columns), np.int8)
+
+    def round_blocks(index: int) -> None:
+        inputs = slice(index * BLOCK, (index + 1) * BLOCK)
+        for first in range(0, rows, _SLAB_ROWS):
+            slab = slice(first, first + _SLAB_ROWS)
             block = weights[slab, inputs].copy().T.copy()
-            scales[slab, index] = best_scales(block, importance[inputs])
-    levels = grid.nearest_levels(weights.reshape(rows, -1, BLOCK), scales[..., None], "int4")
-    return grid.pack(levels.reshape(rows, columns), scales, "int4")
+            scales[slab, index] = found = best_scales(block, importance[inputs])
+            levels[slab, inputs] = grid.nearest_levels(block, found, "int4").T
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(round_blocks, range(columns // BLOCK)))
+    return grid.pack(levels, scales, "int4")
 
 
 def channel_scales(weights: Floats, importance: Floats) -> Floats:
@@ -57,14 +66,14 @@ def channel_scales(weights: Floats, importance: Floats) -> Floats:
     After AWQ (Lin et al., 2024), with the error predicted from the blocks' steps.
     """
     importance = importance / max(float(np.median(importance)), 1e-30) + 1e-3
-    sample = np.abs(weights[:: max(1, len(weights) // _SAMPLED_ROWS)])
-    sizes = np.square(sample).mean(axis=0)
+    sample = np.abs(weights[:: max(1, len(weights) // _SAMPLED_ROWS)]).T.copy()
+    sizes = np.square(sample).mean(axis=1)
     sizes = sizes / max(float(np.median(sizes)), 1e-30) + 1e-3
 
     def expected_error(scales: Floats) -> float:
-        steps = (sample * scales).reshape(len(sample), -1, BLOCK).max(axis=2)
+        steps = (sample * scales[:, None]).reshape(-1, BLOCK, sample.shape[1]).max(axis=1)
         by_block = (importance / scales**2).reshape(-1, BLOCK).sum(axis=1)
-        return float(np.square(steps).sum(axis=0) @ by_block)
+        return float(np.square(steps).sum(axis=1) @ by_block)
 
     trials = (
         np.clip(importance**a / sizes**b, 1 / 16, 16).astype(np.float32)

@@ -16,8 +16,8 @@ template <int Bits> struct Dot {
   }
 
   EDGESPEC_INLINE __m256i finish(__m256i sum, const ActivationBlock& input) {
-    if constexpr (Bits == 8) return sum;
-    return _mm256_add_epi32(widened(sum), _mm256_set1_epi32(input.offset));
+    if constexpr (Bits == 8) return _mm256_add_epi32(sum, _mm256_set1_epi32(kSumOrigin));
+    return _mm256_add_epi32(widened(sum), _mm256_set1_epi32(input.start));
   }
 
   EDGESPEC_INLINE __m256i widened(__m256i x) { return _mm256_madd_epi16(x, _mm256_set1_epi16(1)); }

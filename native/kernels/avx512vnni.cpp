@@ -6,6 +6,7 @@ namespace {
 struct Unpacked {
   __m512i weights[2][8];  // [tile][four inputs]
   Lanes scales[2];
+  Lanes excess[2];  // -kRounder * scales, which is exact
 };
 
 template <int Bits, int Rows>
@@ -13,10 +14,8 @@ EDGESPEC_INLINE void multiply_rows(const Unpacked& block, const ActivationBlock*
                                    float* out) {
   __m512i sums[Rows][2];
   EDGESPEC_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    const __m512i offset = _mm512_set1_epi32(input[r].offset);
-    sums[r][0] = sums[r][1] = Bits == 4 ? offset : _mm512_slli_epi32(offset, 4);
-  }
+  for (int r = 0; r < Rows; ++r)
+    sums[r][0] = sums[r][1] = _mm512_set1_epi32(unsigned_start<Bits>(input[r]));
   EDGESPEC_UNROLL
   for (int i = 0; i < 8; ++i) {
     EDGESPEC_UNROLL
@@ -31,8 +30,9 @@ EDGESPEC_INLINE void multiply_rows(const Unpacked& block, const ActivationBlock*
     EDGESPEC_UNROLL
     for (int tile = 0; tile < 2; ++tile) {
       float* total = out + r * kPanel + tile * kLanes;
-      const Lanes scale = block.scales[tile] * splat(input[r].scale);
-      store(total, fused(_mm512_cvtepi32_ps(sums[r][tile]), scale, load(total)));
+      const Lanes sum = _mm512_castsi512_ps(sums[r][tile]);
+      const Lanes scaled = fused(sum, block.scales[tile], block.excess[tile]);
+      store(total, fused(scaled, splat(input[r].scale), load(total)));
     }
   }
 }
@@ -44,6 +44,7 @@ EDGESPEC_INLINE void multiply_block(const uint8_t* packed, const ActivationBlock
   EDGESPEC_UNROLL
   for (int tile = 0; tile < 2; ++tile) {
     block.scales[tile] = load_half(packed + tile * 2 * kLanes);
+    block.excess[tile] = block.scales[tile] * splat(-kRounder);
     EDGESPEC_UNROLL
     for (int i = 0; i < Bits; ++i) {
       const __m512i line = _mm512_load_si512(packed + kScaleBytes + (tile * Bits + i) * kLine);
@@ -58,8 +59,12 @@ EDGESPEC_INLINE void multiply_block(const uint8_t* packed, const ActivationBlock
   }
   int row = 0;
   for (; row + 4 <= rows; row += 4) multiply_rows<Bits, 4>(block, input + row, out + row * kPanel);
-  if (rows & 2) multiply_rows<Bits, 2>(block, input + row, out + row * kPanel), row += 2;
-  if (rows & 1) multiply_rows<Bits, 1>(block, input + row, out + row * kPanel);
+  input += row, out += row * kPanel;
+  switch (rows % 4) {
+    case 1: return multiply_rows<Bits, 1>(block, input, out);
+    case 2: return multiply_rows<Bits, 2>(block, input, out);
+    case 3: return multiply_rows<Bits, 3>(block, input, out);
+  }
 }
 
 }  // namespace

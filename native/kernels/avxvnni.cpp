@@ -5,7 +5,7 @@ namespace {
 
 template <int Bits> struct Dot {
   EDGESPEC_INLINE __m256i start(const ActivationBlock& input) {
-    return _mm256_slli_epi32(_mm256_set1_epi32(input.offset), Bits - 4);
+    return _mm256_set1_epi32(unsigned_start<Bits>(input));
   }
   EDGESPEC_INLINE __m256i add(__m256i sum, __m256i weights, __m256i x) {
     return _mm256_dpbusd_avx_epi32(sum, weights, x);

@@ -9,7 +9,6 @@ namespace {
 constexpr int kGroup = 16;
 constexpr int kGroupRegisters = kGroup / kLanes;
 constexpr float kInfinity = __builtin_inff();
-constexpr float kRounder = 12582912.0f;  // adding 1.5 * 2^23 leaves no room for a fraction
 
 EDGESPEC_INLINE Lanes rounded(Lanes x) { return (x + splat(kRounder)) - splat(kRounder); }
 EDGESPEC_INLINE Lanes absolute(Lanes x) { return maximum(x, splat(0) - x); }
@@ -99,7 +98,7 @@ void quantize(const float* x, int blocks, ActivationBlock* out, size_t stride) {
       sum = sum + whole;
     }
     out->scale = largest * (1.0f / 127);
-    out->offset = -8 * int32_t(lane_sum(sum));
+    out->start = kSumOrigin - 8 * int32_t(lane_sum(sum));
   }
 }
 

@@ -81,7 +81,7 @@ EDGESPEC_INLINE void multiply_block_in_pairs(const uint8_t* block, const Activat
         EDGESPEC_UNROLL
         for (int i = 0; i < 4; ++i) sum = vmmlaq_s32(sum, pair.values[i], weights[part][i]);
         Lanes& total = totals[p][channel / 2 + part];
-        total = fused(sum_value(sum), scales[part] * pair.scales, total);
+        total = fused(sum_value(sum) * scales[part], pair.scales, total);
       }
     }
   }
@@ -94,7 +94,7 @@ template <int Bits> void multiply_pairs(const Product& job) {
   const uint8_t* block = job.panel;
   const ActivationBlock* input = job.quantized;
   for (int b = job.blocks; b > 0; --b, block += block_bytes(Bits), input += rows) {
-    prefetch(block, block_bytes(Bits));
+    prefetch<block_bytes(Bits)>(block);
     multiply_block_in_pairs<Bits>(block, input, rows, totals);
   }
   for (int row = 0; row < rows; ++row) {

@@ -1,7 +1,7 @@
 // Builds a kernel set from a lanes_*.h and an integer product.
 //
 // The including file defines `template <int Bits> void multiply_block(block, input, rows, out)`,
-// which does out[row][channel] = fma(integer sum, weight scale * input scale, out[row][channel]).
+// which does out[row][channel] = fma(integer sum * weight scale, input scale, out[row][channel]).
 #pragma once
 
 #include "elementwise.h"

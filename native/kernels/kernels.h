@@ -13,10 +13,15 @@ constexpr int kMaxHeadDim = 256;
 constexpr int kMaxQueries = 16;   // queries that share one sweep over a head's cache
 constexpr int kMaxTop = 32;
 
+// Integer sums start at the bits of 1.5 * 2^23, where floats are one apart, and stay within 2^19 of
+// it. Read as a float, a sum is then its value plus kRounder, and needs no conversion.
+constexpr int32_t kSumOrigin = 0x4b400000;
+constexpr float kRounder = 12582912.0f;  // adding it leaves no room for a fraction
+
 struct ActivationBlock {
   int8_t values[kBlock];
   float scale;
-  int32_t offset;  // -8 * sum(values): undoes the zero point of 4-bit weights
+  int32_t start;  // kSumOrigin - 8 * sum(values), which undoes the zero point of 4-bit weights
 };
 
 // One panel of weights times some rows.

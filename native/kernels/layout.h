@@ -36,6 +36,11 @@ EDGESPEC_INLINE constexpr size_t block_bytes(int bits) {
 EDGESPEC_INLINE constexpr size_t strip_bytes(int bits) { return size_t(kStrip) * bits / 8; }
 EDGESPEC_INLINE constexpr size_t page_scale_bytes(int bits) { return bits == 16 ? 0 : 2 * kPage; }
 
+// Where a sum starts if the weights are taken as unsigned.
+template <int Bits> EDGESPEC_INLINE int32_t unsigned_start(const ActivationBlock& input) {
+  return kSumOrigin + (input.start - kSumOrigin) * (Bits == 4 ? 1 : 16);
+}
+
 template <class T> EDGESPEC_INLINE T read_as(const void* from) {
   T value;
   std::memcpy(&value, from, sizeof value);

@@ -2,7 +2,7 @@
 // each broadcast of inputs serves two registers and each unpacked weight serves every row.
 //
 // The including file defines `Dot<Bits>`, whose `start`, `add` (of unsigned weights times four
-// inputs) and `finish` give each channel's exact integer sum.
+// inputs) and `finish` give each channel's exact integer sum, from kSumOrigin.
 #pragma once
 
 namespace edgespec {
@@ -55,8 +55,8 @@ EDGESPEC_INLINE void multiply_tile(const uint8_t* lines, const uint8_t* scales,
     EDGESPEC_UNROLL
     for (int half = 0; half < 2; ++half) {
       float* total = out + r * kPanel + half * kLanes;
-      const Lanes scale = weight_scales[half] * input_scale;
-      store(total, fused(_mm256_cvtepi32_ps(whole[half]), scale, load(total)));
+      const Lanes sum = _mm256_castsi256_ps(whole[half]) - splat(kRounder);
+      store(total, fused(sum * weight_scales[half], input_scale, load(total)));
     }
   }
 }

@@ -6,15 +6,11 @@
 namespace edgespec {
 namespace {
 
-// Sums start at the bits of 1.5 * 2^23, where floats are one apart, and stay within 2^19 of it.
-// A subtraction then makes them floats exactly, and more pipes subtract than convert.
-constexpr int32_t kSumOrigin = 0x4b400000;
-
 template <int Bits> EDGESPEC_INLINE int32_t sum_start(const ActivationBlock& input) {
-  return Bits == 4 ? kSumOrigin + input.offset : kSumOrigin;
+  return Bits == 4 ? input.start : kSumOrigin;
 }
 EDGESPEC_INLINE Lanes sum_value(int32x4_t sum) {
-  return vreinterpretq_f32_s32(sum) - vreinterpretq_f32_s32(vdupq_n_s32(kSumOrigin));
+  return vreinterpretq_f32_s32(sum) - splat(kRounder);
 }
 
 // Four channels' share of one line.
@@ -62,14 +58,14 @@ EDGESPEC_INLINE void multiply_block(const uint8_t* block, const ActivationBlock*
     for (int row = 0; row < rows; ++row) {
       const int8x16_t first = vld1q_s8(input[row].values), second = vld1q_s8(input[row].values + 16);
       const int32x4_t start = vdupq_n_s32(sum_start<Bits>(input[row]));
-      const float scale = input[row].scale;
+      const Lanes scale = splat(input[row].scale);
       float* total = out + row * kPanel + channel;
       Lanes totals[2];
       EDGESPEC_UNROLL
       for (int part = 0; part < 2; ++part) {
         const int32x4_t sum =
             dot_sixteen(dot_sixteen(start, weights[part], first), weights[part] + 4, second);
-        totals[part] = fused(sum_value(sum), scales[part] * scale, load(total + part * kLanes));
+        totals[part] = fused(sum_value(sum) * scales[part], scale, load(total + part * kLanes));
       }
       store(total, totals[0]);
       store(total + kLanes, totals[1]);

@@ -19,7 +19,7 @@ void multiply_block(const uint8_t* block, const ActivationBlock* input, int rows
       int32_t sum = 0;
       for (int k = 0; k < kBlock; ++k) sum += weights[k] * input[row].values[k];
       float& total = out[row * kPanel + channel];
-      total = fused(float(sum), scale * input[row].scale, total);
+      total = fused(float(sum) * scale, input[row].scale, total);
     }
   }
 }
