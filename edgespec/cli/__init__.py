@@ -37,3 +37,6 @@ def main() -> None:
     except (EdgespecError, OSError, MemoryError) as error:
         print(f"edgespec: {str(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except ModuleNotFoundError as error:  # an install that only runs bundles
+        print(f"edgespec: this command needs the package {error.name}", file=sys.stderr)
+        sys.exit(1)

@@ -81,3 +81,12 @@ def test_importing_is_light():
     assert not {"numpy", "onnxruntime", "tokenizers", "typer", "rich", "huggingface_hub"} & set(
         modules
     )
+
+
+def test_an_install_that_only_runs_names_the_package_that_export_needs(tiny_source, tmp_path):
+    script = "import sys, edgespec.cli; sys.modules['safetensors'] = sys.modules['onnx_ir'] = None"
+    arguments = ["export", tiny_source, "-o", tmp_path / "bundle"]
+    command = [sys.executable, "-P", "-c", f"{script}; edgespec.cli.main()", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "needs the package" in done.stderr and "Traceback" not in done.stderr

@@ -2,17 +2,19 @@
 
 from edgespec.errors import UsageError
 from edgespec.report.peers.contract import Peer, PeerAbsent, PeerSetup
-from edgespec.report.peers.genai import GenaiPeer
-from edgespec.report.peers.llama import LlamaPeer
 
 __all__ = ["PEERS", "Peer", "PeerAbsent", "PeerSetup", "open_peer"]
 
-_KINDS = {kind.name: kind for kind in (LlamaPeer, GenaiPeer)}
-PEERS = tuple(_KINDS)
+PEERS = ("llama.cpp", "onnxruntime-genai")
 
 
 def open_peer(name: str, setup: PeerSetup) -> Peer:
     """Load a peer, converting the models first unless the cache holds them."""
-    if name not in _KINDS:
+    if name not in PEERS:
         raise UsageError(f"unknown peer {name!r}: choose from {', '.join(PEERS)}")
-    return _KINDS[name](setup)
+    try:  # only here, since a phone benchmarks with none of the packages that converting needs
+        from edgespec.report.peers.genai import GenaiPeer
+        from edgespec.report.peers.llama import LlamaPeer
+    except ImportError as error:
+        raise PeerAbsent(f"converting a model needs the package {error.name}") from error
+    return LlamaPeer(setup) if name == LlamaPeer.name else GenaiPeer(setup)

@@ -21,6 +21,7 @@ _KINDS = {"int4": "Q4_0", "int8": "Q8_0", "f16": "F16"}
 _DRAFT_KINDS = ("Q8_0", "Q4_0")
 # A quantised value cache needs flash attention.
 _ATTENTIONS = (Attention(True, "f16"), Attention(False, "f16"), Attention(True, "q8_0"))
+_SMALLEST_CACHE = Attention(True, "q4_0")  # can only pay at long context, as in a timed pass
 _TRIAL_CONTEXT, _TRIAL_ROWS, _TRIALS = 320, 4, 5
 
 
@@ -39,12 +40,15 @@ class LlamaPeer:
             self._target = load(setup.target, _KINDS[setup.precision])
             self._drafts = {kind: load(setup.draft, kind) for kind in _DRAFT_KINDS if setup.draft}
             self._contexts = {each: self._context(self._target, each) for each in _ATTENTIONS[:2]}
-            with suppress(PeerAbsent):  # q8_0 needs a head size that is a multiple of 32
-                self._contexts[_ATTENTIONS[2]] = self._context(self._target, _ATTENTIONS[2])
+            with suppress(PeerAbsent):  # these need a head size that is a multiple of 32
+                for each in (_ATTENTIONS[2], _SMALLEST_CACHE):
+                    self._contexts[each] = self._context(self._target, each)
             self._loaded = loaded.pop_all()
+        self._usual = [each for each in _ATTENTIONS if each in self._contexts]
+        self._best_for_pass: dict[tuple[int, int], Attention] = {}
 
     def candidates(self) -> list[Method]:
-        methods = [self._method("plain", attention, {}) for attention in self._contexts]
+        methods = [self._method("plain", attention, {}) for attention in self._usual]
         attention = self._attention_for_batches
         # 3 or 7 guesses make a batch of 4 or 8, which the repacked kernels take in whole groups.
         if self._drafts:
@@ -66,7 +70,10 @@ class LlamaPeer:
                 f"no pass of {rows} rows after {context_tokens} tokens "
                 f"fits a context of {self._setup.context}"
             )
-        seconds = self._time_pass(self._attention_for_batches, rows, context_tokens)
+        trial = min(rows, _TRIAL_ROWS), context_tokens
+        if trial not in self._best_for_pass:
+            self._best_for_pass[trial] = self._fastest(list(self._contexts), *trial)
+        seconds = self._time_pass(self._best_for_pass[trial], rows, context_tokens)
         wait_until_idle()
         return seconds
 
@@ -78,11 +85,13 @@ class LlamaPeer:
         """Found by trial, since crossing it with every drafter would triple the candidates."""
         self._setup.notify("llama.cpp: choosing its attention settings")
         rows = min(_TRIAL_ROWS, self._setup.context)
-        context_tokens = min(_TRIAL_CONTEXT, self._setup.context - rows)
+        return self._fastest(self._usual, rows, min(_TRIAL_CONTEXT, self._setup.context - rows))
+
+    def _fastest(self, choices: Sequence[Attention], rows: int, context_tokens: int) -> Attention:
         trials = [
             (self._time_pass(attention, rows, context_tokens), attention)
             for _ in range(_TRIALS)
-            for attention in self._contexts
+            for attention in choices
         ]
         wait_until_idle()
         return min(trials, key=lambda trial: trial[0])[1]
