@@ -8,6 +8,7 @@ if(EDGESPEC_FUZZ)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   add_compile_options(${sanitizers} -fsanitize=fuzzer-no-link)
   add_link_options(${sanitizers})
+  add_compile_definitions(EDGESPEC_SANITIZED)
 endif()
 
 include(CheckCXXCompilerFlag)

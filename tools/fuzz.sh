@@ -6,13 +6,14 @@ set -euo pipefail
 seconds=${1:?usage: tools/fuzz.sh SECONDS}
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$root/build/fuzz
+sanitizers='-fsanitize=address,undefined -fno-sanitize-recover=all'
 mkdir -p "$work/corpus"
 cd "$work"
 
 cmake -S "$root/native" -B core -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DEDGESPEC_FUZZ=ON \
   -DCMAKE_CXX_FLAGS=-O1 >/dev/null
 cmake -S "$root" -B extension -G Ninja -DCMAKE_CXX_COMPILER=clang++ \
-  -DCMAKE_CXX_FLAGS='-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -shared-libasan' \
+  -DCMAKE_CXX_FLAGS="-O1 -DEDGESPEC_SANITIZED $sanitizers -shared-libasan" \
   -Dnanobind_DIR="$(python -m nanobind --cmake_dir)" >/dev/null
 cmake --build core --target fuzz_decoder
 cmake --build extension

@@ -9,7 +9,9 @@
 #include "kernels.h"
 
 #define EDGESPEC_INLINE static inline __attribute__((always_inline))
-#if defined(__clang__)
+#if defined(EDGESPEC_SANITIZED)
+#define EDGESPEC_UNROLL  // with a check on every access, unrolled kernels take minutes to compile
+#elif defined(__clang__)
 #define EDGESPEC_UNROLL _Pragma("unroll")
 #else
 #define EDGESPEC_UNROLL _Pragma("GCC unroll 16")
