@@ -21,7 +21,6 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
 from edgespec.bundle.manifest import Manifest
-from edgespec.bundle.reading import open_bundle
 from edgespec.bundle.writing import write_manifest
 from edgespec.export.checkpoint import open_checkpoint
 from edgespec.export.model_writer import copy_text, write_model
@@ -102,7 +101,7 @@ def measure_target(bundle: Path) -> None:
             started = perf_counter()
             sampler.choose(row)
             choices.append(perf_counter() - started)
-    weights = open_bundle(bundle).manifest.files["target.data"].size
+    weights = parts.bundle.manifest.files["target.data"].size
     print(f"run: peak memory {peaks['random'] / 1e6:.0f} MB,", end=" ")
     print(f"for {weights / 1e6:.0f} MB of weights and {cache / 1e6:.0f} MB of KV")
     print(f"top-p: {median(choices) * 1e3:.2f} ms, beside a pass of {median(steps) * 1e3:.1f} ms")

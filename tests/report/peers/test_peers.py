@@ -114,8 +114,10 @@ def test_a_timed_pass_reuses_its_context(setup, monkeypatch):
         peer.pass_seconds(1, 50)
         monkeypatch.setattr(Context, "run", recording_run)
         assert peer.pass_seconds(8, 50) > 0
-        assert {cached for cached, _, _ in passes} == {50}
-        assert passes[-1] == (50, 8, 8)
+        assert set(passes) == {(50, 4, 4), (50, 8, 8)}  # the trial of cache types has 4 rows
+        passes.clear()
+        assert peer.pass_seconds(8, 50) > 0
+        assert set(passes) == {(50, 8, 8)}
         with pytest.raises(UsageError, match="8 rows after 90"):
             peer.pass_seconds(8, 90)
 
