@@ -35,6 +35,7 @@ class Shape:
     logit_softcap: float
     gelu: bool
     salient_share: float
+    adapter_rank: int
     layers: list[LayerShape]
     rotaries: list[Rotary]
     matrix_bits: dict[str, int]
@@ -51,7 +52,13 @@ class Decoder:
     ) -> None: ...
     def trim_head(self, keep: int, tokens: Sequence[int], /) -> None: ...
     def forward(
-        self, tokens: Sequence[int], parents: Sequence[int], logits: NDArray[np.float32], /
+        self,
+        tokens: Sequence[int],
+        parents: Sequence[int],
+        logits: NDArray[np.float32],
+        steps: NDArray[np.uint8] | None = None,
+        stream: NDArray[np.float32] | None = None,
+        /,
     ) -> None: ...
     def commit(self, path: Sequence[int], /) -> None: ...
     def truncate(self, length: int, /) -> int: ...

@@ -17,7 +17,7 @@ def cache_folder() -> Path:
 
 
 def entry_name(sources: list[str], *settings: object) -> str:
-    """A folder name that changes with the settings, and with the files of a source folder."""
+    """A folder name that changes with the settings, and with the files of a source."""
     key = hashlib.sha256(repr((list(map(_identity, sources)), settings)).encode()).hexdigest()
     label = re.sub(r"[^\w.-]+", "-", Path(sources[0]).name, flags=re.ASCII)[:60]
     return f"{label}-{key[:16]}"
@@ -26,6 +26,7 @@ def entry_name(sources: list[str], *settings: object) -> str:
 def _identity(source: str) -> object:
     with contextlib.suppress(OSError, RuntimeError, ValueError):
         folder = Path(source).expanduser().resolve()
-        files = sorted((path.name, path.stat()) for path in folder.iterdir() if path.is_file())
+        paths = [folder] if folder.is_file() else folder.iterdir()
+        files = sorted((path.name, path.stat()) for path in paths if path.is_file())
         return str(folder), [(name, status.st_size, status.st_mtime_ns) for name, status in files]
     return source

@@ -1,90 +1,158 @@
 """Joins export to the runtime: any kind of source in, a model out."""
 
 import contextlib
+import logging
 import os
 import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from edgespec.bundle.cache_modes import KV_MODES
-from edgespec.bundle.manifest import MANIFEST_NAME, VERSION, Bundle
+from edgespec.bundle.gguf_keys import TARGET_NAME
+from edgespec.bundle.kinds import Name, gguf_path, is_bundle, is_checkpoint, is_optimum_folder
+from edgespec.bundle.manifest import VERSION, Bundle
 from edgespec.bundle.reading import open_bundle
 from edgespec.cache import cache_folder, entry_name
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.progress import Progress, silent
+from edgespec.runtime.arguments import check_choice, check_integer
 from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.model import Model
 from edgespec.runtime.parts import Parts, open_parts
-from edgespec.runtime.settings import check_choice, check_integer
+from edgespec.runtime.sources.bundled import Bundled
+from edgespec.runtime.sources.contract import Source
 
-Source = str | os.PathLike[str]
+Opened = TypeVar("Opened")
+
+_log = logging.getLogger("edgespec")
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The arguments of `load`."""
+
+    source: Name
+    draft: Name | None = None
+    backend: str = "auto"
+    provider: str | None = None
+    threads: int | None = None
+    context: int | None = None
+    kv: str | None = None
+    draft_provider: str | None = None
 
 
 def load(
-    source: Source,
-    draft: Source | None = None,
+    source: Name,
+    draft: Name | None = None,
     backend: str = "auto",
     provider: str | None = None,
     threads: int | None = None,
     context: int | None = None,
     kv: str | None = None,
+    draft_provider: str | None = None,
 ) -> Model:
-    """Open a bundle. A checkpoint folder or Hugging Face id is first exported into the cache."""
-    return Model(load_parts(source, draft, Hardware(backend, provider, threads), context, kv))
+    """Open a stored model. What the backend cannot run as it is, is exported into the cache."""
+    loading = Loading(source, draft, backend, provider, threads, context, kv, draft_provider)
+    return Model(load_parts(loading))
 
 
-def load_parts(
-    source: Source,
-    draft: Source | None,
-    hardware: Hardware,
-    context: int | None = None,
-    kv: str | None = None,
-    progress: Progress = silent,
-) -> Parts:
-    if kv is not None:
-        check_choice("kv", kv, KV_MODES)
-    if context is not None:
-        check_integer("context", context, 1)
-    if draft is not None and not is_bundle(source) and not is_bundle(draft):
-        bundle, other_draft = _cached_export(source, draft, progress), None
+def load_parts(loading: Loading, progress: Progress = silent) -> Parts:
+    source, draft, backend = loading.source, loading.draft, loading.backend
+    hardware = draft_hardware = Hardware(backend, loading.provider, loading.threads)
+    if loading.draft_provider is not None:
+        # Beside a target on ONNX Runtime's CPU provider, "cpu" means that too.
+        same = loading.draft_provider == (loading.provider or "cpu")
+        draft_hardware = Hardware(
+            backend if same else "auto", loading.draft_provider, loading.threads
+        )
+    if loading.kv is not None:
+        check_choice("kv", loading.kv, KV_MODES)
+    if loading.context is not None:
+        check_integer("context", loading.context, 1)
+    other_draft = None
+    if draft is not None and is_checkpoint(source) and is_checkpoint(draft):
+        target = _exported(source, draft, backend, progress)
     else:
-        bundle = find_bundle(source, progress)
-        other_draft = None if draft is None else find_bundle(draft, progress)
-    return open_parts(bundle, hardware, other_draft=other_draft, context=context, kv=kv)
+        target = find_source(source, backend, progress)
+        if draft is not None:
+            other_draft = find_source(draft, backend if is_checkpoint(draft) else "auto", progress)
+    if other_draft and type(other_draft) is not type(target) and loading.draft_provider is None:
+        draft_hardware = Hardware(threads=loading.threads)  # the target's may not suit its format
+    return open_parts(
+        target,
+        hardware,
+        other_draft=other_draft,
+        draft_hardware=draft_hardware,
+        context=loading.context,
+        kv=loading.kv,
+    )
 
 
-def find_bundle(source: Source, progress: Progress = silent) -> Bundle:
+def find_source(source: Name, backend: str = "auto", progress: Progress = silent) -> Source:
+    if is_bundle(source):
+        return Bundled(open_bundle(Path(source).expanduser()))
+    if (path := gguf_path(source)) and backend in ("auto", "gguf"):
+        return _gguf_file(path)
+    if is_optimum_folder(source):
+        from edgespec.export.optimum_folder import read_optimum_folder
+
+        if backend not in ("auto", "onnx"):
+            raise UsageError(f"{source} holds optimum's graph, which only the onnx backend runs")
+        return read_optimum_folder(Path(source).expanduser())
+    return _exported(path or source, None, backend, progress)
+
+
+def find_bundle(source: Name, progress: Progress = silent) -> Bundle:
     if is_bundle(source):
         return open_bundle(Path(source).expanduser())
-    return _cached_export(source, None, progress)
+    return _cached_export(source, None, "bundles", open_bundle, progress)
 
 
-def is_bundle(source: Source) -> bool:
-    if not isinstance(source, str | os.PathLike):
-        raise UsageError(f"a model is a folder or a Hugging Face id, not {source!r}")
-    try:
-        folder = Path(source).expanduser()
-        # A bundle that has lost its manifest should be reported as that.
-        return (folder / MANIFEST_NAME).exists() or (folder / "target.data").exists()
-    except (OSError, RuntimeError):
-        return False
+def _gguf_file(path: Path) -> Source:
+    from edgespec.runtime.sources.gguf_file import GgufFile
+
+    return GgufFile(path)
 
 
-def _cached_export(source: Source, draft: Source | None, progress: Progress) -> Bundle:
+def _exported(source: Name, draft: Name | None, backend: str, progress: Progress) -> Source:
+    if backend != "gguf":
+        return Bundled(_cached_export(source, draft, "bundles", open_bundle, progress))
+    from edgespec.runtime.backends.llama_library import library
+
+    library()  # before an export that nothing could run
+    return _cached_export(source, draft, "gguf", lambda at: _gguf_file(at / TARGET_NAME), progress)
+
+
+def _cached_export(
+    source: Name,
+    draft: Name | None,
+    shelf: str,
+    open_: Callable[[Path], Opened],
+    progress: Progress,
+) -> Opened:
     names = [os.fspath(name) for name in (source, draft) if name is not None]
-    folder = cache_folder() / "bundles" / entry_name(names, VERSION)
+    folder = cache_folder() / shelf / entry_name(names, VERSION)
     with contextlib.suppress(EdgespecError):  # absent or damaged: export it again
-        return open_bundle(folder)
+        return open_(folder)
     try:
-        from edgespec.export.pipeline import export_bundle
+        from edgespec.export.pipeline import export_bundle, export_gguf
         from edgespec.export.recipe import Recipe
         from edgespec.export.resuming import exclusive
 
         with exclusive(folder.name):
             with contextlib.suppress(EdgespecError):  # another first run has just finished
-                return open_bundle(folder)
+                return open_(folder)
             shutil.rmtree(folder, ignore_errors=True)
             recipe = Recipe(names[0], names[1] if draft is not None else None)
-            return export_bundle(recipe, folder, progress=progress)
+            if shelf == "gguf":
+                export_gguf(recipe, folder, progress=progress)
+            else:
+                settings = export_bundle(recipe, folder, progress=progress).manifest.settings
+                if "conversion" in settings:
+                    _log.warning("%s: %s", names[0], settings["conversion"])
+            return open_(folder)
     except ImportError as error:
         raise EdgespecError(
             f"{names[0]} is not a bundle, and exporting it needs the package {error.name}"

@@ -15,8 +15,8 @@ include(CheckCXXCompilerFlag)
 include(CheckCXXSymbolExists)
 find_package(Threads REQUIRED)
 add_library(edgespec_core STATIC
-  cache.cpp decoder.cpp dispatch.cpp matrix.cpp memory.cpp pass.cpp pool.cpp shape.cpp weights.cpp
-  kernels/scalar.cpp)
+  cache.cpp decoder.cpp depth.cpp dispatch.cpp matrix.cpp memory.cpp pass.cpp pool.cpp shape.cpp
+  weights.cpp kernels/scalar.cpp)
 set_target_properties(edgespec_core PROPERTIES
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_features(edgespec_core PUBLIC cxx_std_17)

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -86,6 +87,7 @@ void bind_shape(nb::module_& module) {
       .def_rw("logit_softcap", &Shape::logit_softcap)
       .def_rw("gelu", &Shape::gelu)
       .def_rw("salient_share", &Shape::salient_share)
+      .def_rw("adapter_rank", &Shape::adapter_rank)
       .def_rw("layers", &Shape::layers)
       .def_rw("rotaries", &Shape::rotaries)
       .def_rw("matrix_bits", &Shape::matrix_bits);
@@ -119,14 +121,23 @@ void bind_decoder(nb::module_& module) {
              self.weights().trim_head(keep, tokens);
            })
       .def("forward",
-           [](Decoder& self, Tokens tokens, Tokens parents, Array<float, 2> logits) {
+           [](Decoder& self, Tokens tokens, Tokens parents, Array<float, 2> logits,
+              std::optional<Array<const uint8_t, 2>> steps,
+              std::optional<Array<float, 2>> stream) {
              const Turn turn(self.pool());
              require(logits.shape(0) <= tokens.size() &&
                          logits.shape(1) == size_t(self.weights().head().rows),
                      "the logits have the wrong shape");
-             self.forward(tokens, parents, int(logits.shape(0)), logits.data());
+             const auto data = [&](auto& array, size_t columns) {
+               require(!array || (array->shape(0) == tokens.size() && array->shape(1) == columns),
+                       "the steps or the stream have the wrong shape");
+               return array ? array->data() : nullptr;
+             };
+             self.forward(tokens, parents, int(logits.shape(0)), logits.data(),
+                          {data(steps, self.sublayers()), data(stream, self.hidden())});
            },
-           nb::arg(), nb::arg(), nb::arg().noconvert())
+           nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg().none() = nb::none(),
+           nb::arg().noconvert().none() = nb::none())
       .def("commit", [](Decoder& self, Tokens path) { Turn(self.pool()), self.commit(path); })
       .def("end_prompt", [](Decoder& self) { Turn(self.pool()), self.end_prompt(); })
       .def("truncate",

@@ -33,6 +33,41 @@ void copy_out(const float* out, int rows, int width, float* target, size_t strid
 
 }  // namespace
 
+void Decoder::run_rows(size_t sublayer, float* stream) {
+  const LayerWeights& layer = weights_.layers[sublayer / 2];
+  if (sublayer % 2 == 0) {
+    cache_rows(sublayer / 2, stream);
+    attend(sublayer / 2);
+    prepare(mixed_.data(), layer.o.columns, nullptr);
+    add_to_stream(stream, layer.o, narrow_, layer.o_bias, layer.attention_out_norm);
+  } else {
+    prepare(stream, shape_.hidden, layer.ffn_norm.data());
+    widen(layer);
+    add_to_stream(stream, layer.down, wide_, {}, layer.ffn_out_norm);
+  }
+}
+
+void Decoder::cache_rows(size_t layer, const float* stream) {
+  prepare(stream, shape_.hidden, weights_.layers[layer].attention_norm.data());
+  project_qkv(weights_.layers[layer]);
+  store_keys(layer);
+}
+
+void Decoder::estimate_updates(const Adapter& adapter) {
+  rows_ = pass_rows_;
+  prepare(stream_.data(), shape_.hidden, adapter.norm.data());
+  pool_->run(adapter.in.rows / kPanel, [&](int panel, int) {
+    alignas(64) PanelOutput out;
+    multiply(adapter.in, panel, narrow_, out);
+    if (adapter.out.bits == 16)
+      copy_out(out, rows_, kPanel, wide_.values + panel * kPanel, adapter.in.rows);
+    else
+      kernels_.quantize(out, rows_, wide_.quantized + size_t(panel) * rows_, 1);
+  });
+  std::fill_n(estimates_.data(), size_t(rows_) * shape_.hidden, 0.0f);
+  add_to_stream(estimates_.data(), adapter.out, wide_, adapter.bias, {});
+}
+
 // Makes x, normalised if there is a norm, the input of the next product.
 void Decoder::prepare(const float* x, int columns, const float* norm) {
   const int blocks = columns / kBlock;
@@ -84,7 +119,8 @@ void Decoder::place_head(size_t layer, int row, float* head, const std::vector<f
     kernels_.normalize(head, kernels_.inverse_rms(head, size, shape_.norm_epsilon), norm.data(),
                        size, head);
   if (rotary >= 0) {
-    const float* cosines = angles_.data() + (row * shape_.rotaries.size() + rotary) * kMaxHeadDim;
+    const float* cosines =
+        angles_.data() + (running_[row] * shape_.rotaries.size() + rotary) * kMaxHeadDim;
     kernels_.turn(head, cosines, cosines + kMaxHeadDim / 2,
                   int(shape_.rotaries[rotary].frequencies.size()));
   }
@@ -92,7 +128,8 @@ void Decoder::place_head(size_t layer, int row, float* head, const std::vector<f
 }
 
 void Decoder::store_keys(size_t layer) {
-  const int size = shape_.head_dim, first_slot = length_ + int(pending_.size()) - rows_;
+  const int size = shape_.head_dim;
+  const int first_slot = slots_[layer].committed() + slots_[layer].pending() - rows_;
   const size_t stride = size_t(shape_.heads + 2 * shape_.kv_heads) * size;
   LayerCache& cache = caches_[layer];
   pool_->run(shape_.kv_heads, [&](int head, int) {
@@ -109,6 +146,7 @@ void Decoder::store_keys(size_t layer) {
 }
 
 void Decoder::attend(size_t layer) {
+  trace_paths(layer);
   const int queries = rows_ * shape_.heads / shape_.kv_heads;
   // With few key heads, their queries are split further so that every thread has a fair share.
   const int wanted = divide_up(2 * pool_->threads(), shape_.kv_heads);
@@ -125,7 +163,7 @@ void Decoder::attend(size_t layer) {
 
 // A key head's queries are numbered row by row.
 void Decoder::attend_queries(size_t layer, int head, int first, int count, int thread) {
-  const int size = shape_.head_dim, window = shape_.layers[layer].window;
+  const int size = shape_.head_dim, committed = slots_[layer].committed();
   const int group = shape_.heads / shape_.kv_heads;
   const size_t stride = size_t(shape_.heads + 2 * shape_.kv_heads) * size;
   const float scale = shape_.attention_scale;
@@ -137,17 +175,17 @@ void Decoder::attend_queries(size_t layer, int head, int first, int count, int t
     std::copy_n(qkv_.data() + row * stride + column, size, vectors[i]);
     place_head(layer, row, vectors[i], weights_.layers[layer].q_norm);
     for (int d = 0; d < size; ++d) vectors[i][d] *= scale;
-    const int depth = path_starts_[row + 1] - path_starts_[row], position = length_ + depth - 1;
-    const int precise = std::min(LayerCache::precise_page(position), length_ / kPage);
+    const int depth = path_starts_[row + 1] - path_starts_[row];
+    const int precise = std::min(LayerCache::precise_page(committed + depth - 1), committed / kPage);
     queries[i] = {vectors[i],
                   mixed_.data() + size_t(row) * shape_.heads * size + column,
-                  window ? std::max(0, position + 1 - window) : 0,
+                  firsts_[row],
                   cache.has_window() ? precise : 0,
                   paths_.data() + path_starts_[row],
                   depth};
   }
   Attention job{};
-  job.head = head, job.head_dim = size, job.committed = length_;
+  job.head = head, job.head_dim = size, job.committed = committed;
   job.softcap = shape_.attention_softcap;
   job.queries = queries, job.count = count;
   job.scores = scores_.data() + thread * kMaxQueries * score_stride_, job.stride = score_stride_;
@@ -172,7 +210,7 @@ void Decoder::widen(const LayerWeights& layer) {
   });
 }
 
-void Decoder::add_to_stream(const Matrix& matrix, const Activations& input,
+void Decoder::add_to_stream(float* stream, const Matrix& matrix, const Activations& input,
                             const std::vector<float>& bias, const std::vector<float>& norm) {
   const size_t hidden = shape_.hidden;
   pool_->run(int(matrix.panels.size()), [&](int panel, int) {
@@ -181,7 +219,7 @@ void Decoder::add_to_stream(const Matrix& matrix, const Activations& input,
     add_bias(bias, matrix, panel, rows_, out);
     if (!norm.empty()) return copy_out(out, rows_, kPanel, mixed_.data() + panel * kPanel, hidden);
     for (int row = 0; row < rows_; ++row) {
-      float* target = stream_.data() + row * hidden + panel * kPanel;
+      float* target = stream + row * hidden + panel * kPanel;
       for (int i = 0; i < kPanel; ++i) target[i] += out[row * kPanel + i];
     }
   });
@@ -190,13 +228,13 @@ void Decoder::add_to_stream(const Matrix& matrix, const Activations& input,
     float* update = mixed_.data() + row * hidden;
     kernels_.normalize(update, kernels_.inverse_rms(update, shape_.hidden, shape_.norm_epsilon),
                        norm.data(), shape_.hidden, update);
-    for (size_t i = 0; i < hidden; ++i) stream_.data()[row * hidden + i] += update[i];
+    for (size_t i = 0; i < hidden; ++i) stream[row * hidden + i] += update[i];
   });
 }
 
 void Decoder::project_logits(int outputs, float* logits) {
   if (outputs == 0) return;
-  const float* last_rows = stream_.data() + size_t(rows_ - outputs) * shape_.hidden;
+  const float* last_rows = stream_.data() + size_t(pass_rows_ - outputs) * shape_.hidden;
   rows_ = outputs;
   prepare(last_rows, shape_.hidden, weights_.norm.data());
   const Matrix& head = weights_.head();

@@ -27,6 +27,8 @@ void Shape::check() const {
           "the query heads must be a multiple of the key heads");
   require(whole_blocks(hidden) && whole_blocks(ffn) && whole_blocks(heads * head_dim),
           "the hidden, feed-forward and attention widths must be multiples of 32");
+  require(adapter_rank == 0 || whole_blocks(adapter_rank),
+          "the adapters' rank must be a multiple of 32");
   require(within(vocabulary, kMaxVocabulary), "the vocabulary size is out of range");
   require(within(context, kMaxContext), "the context length is out of range");
   require(!layers.empty() && layers.size() <= kMaxLayers, "the layer count is out of range");

@@ -24,6 +24,7 @@ struct Shape {
   float attention_softcap = 0, logit_softcap = 0;
   bool gelu = false;
   float salient_share = 0;  // of a prompt's tokens, which a 4-bit cache keeps precise (ZipCache)
+  int adapter_rank = 0;
   std::vector<LayerShape> layers;
   std::vector<Rotary> rotaries;
   std::map<std::string, int> matrix_bits;  // by tensor name; no "head" means a tied one

@@ -7,7 +7,7 @@
 namespace edgespec {
 
 Weights::Weights(const Shape& shape, int threads)
-    : layers(shape.layers.size()), norm(shape.hidden), arenas_(threads) {
+    : layers(shape.layers.size()), adapters(2 * layers.size()), norm(shape.hidden), arenas_(threads) {
   const int hidden = shape.hidden, queries = shape.heads * shape.head_dim;
   const int keys = shape.kv_heads * shape.head_dim;
   for (size_t i = 0; i < layers.size(); ++i) {
@@ -46,6 +46,21 @@ Weights::Weights(const Shape& shape, int threads)
   place({&embedding}, false);
   trimmed_head_.columns = hidden;
   trimmed_head_.bits = whole_head().bits;
+  for (size_t sublayer = 0; sublayer < adapters.size(); ++sublayer) declare_adapter(shape, sublayer);
+}
+
+void Weights::declare_adapter(const Shape& shape, size_t sublayer) {
+  const std::string prefix = "adapters." + std::to_string(sublayer) + ".";
+  if (shape.adapter_rank == 0 || !shape.matrix_bits.count(prefix + "in")) return;
+  Adapter& adapter = adapters[sublayer];
+  declare(shape, prefix + "in", adapter.in, shape.adapter_rank, shape.hidden);
+  declare(shape, prefix + "out", adapter.out, shape.hidden, shape.adapter_rank);
+  place({&adapter.in}, false);
+  place({&adapter.out}, false);
+  adapter.norm = adapter.bias = adapter.carry = std::vector<float>(shape.hidden);
+  vectors_.insert({{prefix + "norm", {&adapter.norm, shape.hidden}},
+                   {prefix + "bias", {&adapter.bias, shape.hidden}},
+                   {prefix + "carry", {&adapter.carry, shape.hidden}}});
 }
 
 void Weights::declare(const Shape& shape, const std::string& name, Matrix& matrix, int rows,

@@ -20,6 +20,12 @@ struct LayerWeights {
   std::vector<float> attention_out_norm, ffn_out_norm;
 };
 
+// Estimates a sublayer's update as out(in(norm(x))) + bias. It is absent while `in` is.
+struct Adapter {
+  Matrix in, out;
+  std::vector<float> norm, bias, carry;
+};
+
 class Weights {
  public:
   Weights(const Shape& shape, int threads);
@@ -36,12 +42,14 @@ class Weights {
   const Matrix& head() const { return trimmed_head_.rows > 0 ? trimmed_head_ : whole_head(); }
 
   std::vector<LayerWeights> layers;
+  std::vector<Adapter> adapters;  // by sublayer
   Matrix embedding;
   std::vector<float> norm;
 
  private:
   const Matrix& whole_head() const { return head_.bits ? head_ : embedding; }
   void declare(const Shape& shape, const std::string& name, Matrix& matrix, int rows, int columns);
+  void declare_adapter(const Shape& shape, size_t sublayer);
   void place(std::initializer_list<Matrix*> stage, bool side_by_side);
 
   Matrix head_, trimmed_head_;

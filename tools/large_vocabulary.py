@@ -24,11 +24,10 @@ from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.writing import write_manifest
 from edgespec.export.checkpoint import open_checkpoint
 from edgespec.export.model_writer import copy_text, write_model
-from edgespec.loading import load_parts
-from edgespec.report.memory import Loading, measure_memory
+from edgespec.loading import Loading, load_parts
+from edgespec.report.memory import measure_memory
 from edgespec.report.passes import pass_seconds
 from edgespec.report.summary import Case
-from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.model import Model
 from edgespec.runtime.sampling import Sampler
 from edgespec.runtime.settings import Settings
@@ -91,7 +90,7 @@ def export(folder: Path) -> None:
 def measure_target(bundle: Path) -> None:
     prompt = list(range(256))
     _, peaks = measure_memory(Loading(str(bundle)), [Case("random", prompt)], 32)
-    parts = load_parts(bundle, None, Hardware())
+    parts = load_parts(Loading(bundle))
     with Model(parts) as model:
         cache = model.generate(prompt, raw=True, max_tokens=32).stats.kv_bytes
         logits = model.logits(prompt[:REPEATS])
@@ -101,14 +100,14 @@ def measure_target(bundle: Path) -> None:
             started = perf_counter()
             sampler.choose(row)
             choices.append(perf_counter() - started)
-    weights = parts.bundle.manifest.files["target.data"].size
+    weights = parts.facts.file_bytes
     print(f"run: peak memory {peaks['random'] / 1e6:.0f} MB,", end=" ")
     print(f"for {weights / 1e6:.0f} MB of weights and {cache / 1e6:.0f} MB of KV")
     print(f"top-p: {median(choices) * 1e3:.2f} ms, beside a pass of {median(steps) * 1e3:.1f} ms")
 
 
 def measure_draft(bundle: Path) -> None:
-    draft, seconds = load_parts(bundle, None, Hardware()).target, {0: [], TRIMMED_ROWS: []}
+    draft, seconds = load_parts(Loading(bundle)).target, {0: [], TRIMMED_ROWS: []}
     for _ in range(REPEATS):
         for rows, readings in seconds.items():
             draft.backend.trim_head(0, list(range(rows)))

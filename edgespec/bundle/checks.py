@@ -6,7 +6,16 @@ import stat
 from pathlib import Path
 
 from edgespec.bundle import layout
-from edgespec.bundle.manifest import MANIFEST_NAME, Bundle, FileRecord, StoredModel, Tensor
+from edgespec.bundle.manifest import (
+    BLOCK,
+    MANIFEST_NAME,
+    Adapters,
+    Bundle,
+    FileRecord,
+    Manifest,
+    StoredModel,
+    Tensor,
+)
 from edgespec.errors import EdgespecError
 
 MAX_FILES = 1024
@@ -23,6 +32,7 @@ def check_bundle(bundle: Bundle) -> None:
 
     used = [manifest.text.tokenizer, manifest.text.chat_template]
     used.append(manifest.speculation.tables if manifest.speculation else None)
+    used.append(manifest.adapters.weights if manifest.adapters else None)
     for model in models.values():
         used += [model.weights, *model.graphs.values()]
     for name in used:
@@ -35,6 +45,7 @@ def check_bundle(bundle: Bundle) -> None:
         raise EdgespecError(f"{where}: only a draft may have a {layout.TRIMMED_HEAD}")
     for role, model in models.items():
         _check_model(model, manifest.files[model.weights].size, f"{where}: {role}")
+    _check_early_exit(manifest, f"{where}: early_exit")
     vocabulary = manifest.target.architecture.vocabulary
     if any(token >= vocabulary for token in manifest.text.stop_tokens):
         raise EdgespecError(f"{where}: stop_tokens must be below the vocabulary, {vocabulary}")
@@ -86,7 +97,29 @@ def _check_model(model: StoredModel, file_size: int, where: str) -> None:
     if trimmed := model.tensors.get(layout.TRIMMED_HEAD):
         rows = min(max((1, *trimmed.shape[:1])), architecture.vocabulary)
         shapes[layout.TRIMMED_HEAD] = (rows, architecture.hidden)
+    _check_tensors(model, shapes, file_size, where)
 
+
+def _check_early_exit(manifest: Manifest, where: str) -> None:
+    if (early_exit := manifest.early_exit) is None:
+        return
+    order, architecture = early_exit.order, manifest.target.architecture
+    if len(set(order)) < len(order) or max(order, default=0) >= 2 * len(architecture.layers):
+        raise EdgespecError(f"{where}: order must hold distinct sublayers of the target")
+    if not all(x.speedup >= 1 and x.kl >= 0 and 0 <= x.agreement <= 1 for x in early_exit.losses):
+        raise EdgespecError(f"{where}: a loss is out of range")
+    if adapters := early_exit.adapters:
+        if adapters.rank % BLOCK or not BLOCK <= adapters.rank <= architecture.hidden:
+            raise EdgespecError(f"{where}: rank must be a multiple of {BLOCK}, up to hidden")
+        shapes = layout.adapter_shapes(order, architecture.hidden, adapters.rank)
+        if missing := shapes.keys() - adapters.tensors.keys():
+            raise EdgespecError(f"{where}: tensor {min(missing)} is missing")
+        _check_tensors(adapters, shapes, manifest.files[adapters.weights].size, where)
+
+
+def _check_tensors(
+    model: StoredModel | Adapters, shapes: dict[str, layout.Shape], file_size: int, where: str
+) -> None:
     extents = []
     for name, tensor in model.tensors.items():
         if name not in shapes:

@@ -1,16 +1,51 @@
 """The kinds of ONNX graph in a bundle, and the names of their inputs and outputs."""
 
+import re
+
 FUSED = "fused"  # GroupQueryAttention, which appends to the cache in place
 PACKED = "packed"  # the same with an int8 cache, whose channels have calibrated scales
 PLAIN = "plain"  # attention in basic operators; reads the cache and returns the new entries
+RESIDENT = "resident"  # the same, but returns the whole cache, which can so stay on a device
+FIXED = "fixed"  # plain graphs with no free sizes, for NPUs
+FIXED_SPARE_SLOTS = 128  # of a fixed cache, for pending guesses when the context is nearly full
 
 TOKENS = "tokens"  # int64 [rows]
 POSITIONS = "positions"  # int64 [rows]
 LOGIT_ROWS = "logit_rows"  # int64 [outputs]
 LOGITS = "logits"  # float32 [outputs, head rows]
+KEPT = "kept"  # resident: int64 [capacity], the stored entries that the mask's slots begin with
+RUNS = "runs"  # gated: bool [sublayers]
+ADAPTS = "adapts"  # gated, with adapters: bool [sublayers], whose estimates are wanted
+CARRIED = "carried"  # float32 [adapters, rows, hidden]: the misses that skipping rows take over
+MISSES = "misses"  # the same shape: each update less its estimate, where both ran
 
 # What a mask adds to the score of a hidden slot. It is finite in float16, which some providers use.
 HIDDEN = -30000.0
+
+
+def gated(kind: str) -> str:
+    """The fused or packed graph, with each sublayer in a branch."""
+    return f"{kind}-gated"
+
+
+def fixed(rows: int, capacity: int) -> str:
+    return f"{FIXED}-{rows}x{capacity}"
+
+
+def fixed_shape(kind: str) -> tuple[int, int] | None:
+    """The rows and capacity that a kind names, if it is a fixed one."""
+    found = re.fullmatch(rf"{FIXED}-([1-9]\d{{0,3}})x([1-9]\d{{0,7}})", kind, re.ASCII)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def fixed_sizes(rows: int, capacity: int) -> dict[str, int]:
+    """The plain graph's named sizes."""
+    return {"rows": rows, "outputs": rows, "capacity": capacity, "slots": capacity + rows}
+
+
+def layer_mask(layer: int) -> str:
+    """In a gated graph, each layer has slots of its own."""
+    return f"mask.{layer}"
 
 
 def mask(window: int) -> str:

@@ -1,6 +1,6 @@
 """Which architectures a bundle can hold, and the tensors that each needs."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from edgespec.bundle.manifest import BLOCK, Architecture, Precision
 from edgespec.errors import EdgespecError
@@ -54,6 +54,12 @@ def tensor_shapes(architecture: Architecture) -> dict[str, Shape]:
     for index in range(len(architecture.layers)):
         shapes |= {f"layers.{index}.{part}": shape for part, shape in layer.items()}
     return shapes | {"norm": (hidden,), "head": (architecture.vocabulary, hidden)}
+
+
+def adapter_shapes(sublayers: Iterable[int], hidden: int, rank: int) -> dict[str, Shape]:
+    parts: dict[str, Shape] = {"norm": (hidden,), "in": (rank, hidden), "out": (hidden, rank)}
+    parts |= {"bias": (hidden,), "carry": (hidden,)}
+    return {f"adapters.{s}.{part}": shape for s in sublayers for part, shape in parts.items()}
 
 
 def head_name(tensor_names: Container[str]) -> str:

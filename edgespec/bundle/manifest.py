@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Literal
 
 MANIFEST_NAME = "edgespec.json"
-VERSION = 1
+VERSION = 2  # version 1 is the same without `early_exit`
 BLOCK = 32  # weights that share one scale
 
 Precision = Literal["int4", "int8", "f16", "f32"]
 BITS: dict[Precision, int] = {"int4": 4, "int8": 8, "f16": 16, "f32": 32}
+Method = Literal["skipdecode", "paper-order skipdecode", "lora-drop"]
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,38 @@ class Speculation:
 
 
 @dataclass(frozen=True)
+class Adapters:
+    """Low-rank stand-ins for the target's sublayers, with a weight file of their own.
+
+    Tensors: for sublayer s, `adapters.s.` + `norm`, `in`, `out`, `bias`, `carry`. The estimate of
+    its update is out(in(x / rms(x) * norm)) + bias.
+    """
+
+    rank: int
+    weights: str  # file name
+    tensors: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """How one setting compared with the full model, on calibration answers."""
+
+    method: Method
+    speedup: float  # by bytes
+    kl: float
+    agreement: float
+
+
+@dataclass(frozen=True)
+class EarlyExit:
+    """Sublayer 2i is layer i's attention, and 2i + 1 its feed-forward half."""
+
+    order: tuple[int, ...]  # the sublayers that may be skipped, the least missed first
+    losses: tuple[Loss, ...]
+    adapters: Adapters | None = None  # one for each sublayer of `order`
+
+
+@dataclass(frozen=True)
 class FileRecord:
     size: int
     sha256: str
@@ -129,6 +162,11 @@ class Manifest:
     settings: dict[str, str] = field(default_factory=dict)  # how it was exported; for people only
     files: dict[str, FileRecord] = field(default_factory=dict)  # every file but the manifest
     version: int = VERSION
+    early_exit: EarlyExit | None = None
+
+    @property
+    def adapters(self) -> Adapters | None:
+        return self.early_exit.adapters if self.early_exit else None
 
 
 @dataclass(frozen=True)

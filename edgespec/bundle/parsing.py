@@ -34,11 +34,11 @@ def parse_manifest(content: bytes, where: str) -> Manifest:
         version = document.get("version") if isinstance(document, dict) else None
         if type(version) is int and version > VERSION:
             raise EdgespecError(
-                f"{where} has version {version}, and this edgespec reads version {VERSION}; "
+                f"{where} has version {version}, and this edgespec reads up to {VERSION}; "
                 "upgrade edgespec"
             )
-        if type(version) is not int or version != VERSION:
-            raise _Mismatch("version", f"must be {VERSION}")
+        if type(version) is not int or version < 1:
+            raise _Mismatch("version", f"must be from 1 to {VERSION}")
         manifest: Manifest = _convert(document, Manifest, "")
     except _Mismatch as error:
         raise EdgespecError(f"{where}: {error}") from None

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle.checks import check_bundle, size_inside
-from edgespec.bundle.manifest import BLOCK, MANIFEST_NAME, Bundle, Precision, StoredModel
+from edgespec.bundle.manifest import BLOCK, MANIFEST_NAME, Adapters, Bundle, Precision, StoredModel
 from edgespec.bundle.parsing import MAX_MANIFEST_BYTES, parse_manifest
 from edgespec.errors import EdgespecError
 
@@ -50,7 +50,7 @@ def verify_hashes(bundle: Bundle) -> list[str]:
 
 
 def read_tensor(
-    bundle: Bundle, model: StoredModel, name: str, rows: slice | None = None
+    bundle: Bundle, model: StoredModel | Adapters, name: str, rows: slice | None = None
 ) -> tuple[NDArray[Any], NDArray[np.float16] | None]:
     """Values and scales as stored. Integer values are uint8, and int4 has half the columns."""
     tensor, path = model.tensors[name], bundle.folder / model.weights

@@ -47,6 +47,10 @@ def read_tables(bundle: Bundle) -> Tables | None:
     if manifest.speculation is None:
         return None
     path = bundle.folder / manifest.speculation.tables
+    return read_tables_file(path, manifest.target.architecture.vocabulary)
+
+
+def read_tables_file(path: Path, vocabulary: int) -> Tables:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise EdgespecError(f"{path} is larger than {_MAX_BYTES >> 20} MB")
@@ -67,7 +71,6 @@ def read_tables(bundle: Bundle) -> Tables | None:
         parts[2].reshape(keys, width),
         parts[3].view("<f4").reshape(keys, width),
     )
-    vocabulary = manifest.target.architecture.vocabulary
     in_range = all(((t >= 0) & (t < vocabulary)).all() for t in (tables.ranking, tables.successors))
     if not in_range or len(np.unique(tables.ranking)) != ranked or not (tables.logprobs <= 0).all():
         raise damaged

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from edgespec.bundle.manifest import Precision, StoredModel, Tensor
+from edgespec.bundle.manifest import Adapters, Precision, StoredModel, Tensor
 
 
 def head_of(model: StoredModel) -> Tensor:
@@ -16,6 +16,23 @@ def pass_bytes(model: StoredModel, head_rows: int = 0) -> int:
     return sum(t.nbytes for t in _body(model)) + head.nbytes // head.shape[0] * (
         head_rows or head.shape[0]
     )
+
+
+def sublayer_bytes(model: StoredModel) -> list[int]:
+    """Of each layer's attention, and then its feed-forward half."""
+    sizes = [0] * (2 * len(model.architecture.layers))
+    for name, tensor in model.tensors.items():
+        if name.startswith("layers."):
+            _, layer, part = name.split(".")
+            sizes[2 * int(layer) + part.startswith(("ffn", "gate", "up", "down"))] += tensor.nbytes
+    return sizes
+
+
+def adapter_bytes(adapters: Adapters | None) -> int:
+    """Of one adapter."""
+    tensors = adapters.tensors if adapters else {}
+    count = sum(name.endswith(".in") for name in tensors)
+    return sum(tensor.nbytes for tensor in tensors.values()) // max(count, 1)
 
 
 def usual_precision(model: StoredModel) -> Precision:

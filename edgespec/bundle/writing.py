@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from edgespec.bundle.gguf_keys import TARGET_NAME
 from edgespec.bundle.manifest import MANIFEST_NAME, Bundle, FileRecord, Manifest
 from edgespec.bundle.parsing import format_manifest, parse_manifest
 from edgespec.bundle.reading import hash_file, open_bundle
@@ -15,10 +16,11 @@ from edgespec.errors import EdgespecError
 
 
 @contextlib.contextmanager
-def staged_folder(destination: Path, force: bool, *, marker: str = MANIFEST_NAME) -> Iterator[Path]:
+def staged_folder(destination: Path, force: bool, *, marker: str | None = None) -> Iterator[Path]:
     """Yield an empty folder, on the same disk, that becomes `destination` if the block succeeds.
 
-    `force` allows replacing an earlier export: a folder with a file that matches `marker`.
+    `force` allows replacing an earlier export: a folder with a manifest or our GGUF target, or
+    else with a file that matches `marker`.
     """
     try:
         place = Path(os.path.realpath(destination))
@@ -68,13 +70,14 @@ def write_manifest(folder: Path, manifest: Manifest) -> Bundle:
     return open_bundle(folder)
 
 
-def _check_destination(place: Path, force: bool, marker: str) -> None:
+def _check_destination(place: Path, force: bool, marker: str | None) -> None:
     if not place.exists():
         return
     if not place.is_dir():
         raise EdgespecError(f"{place} exists and is not a folder")
     if any(place.iterdir()):
-        if not any(path.is_file() for path in place.glob(marker)):
+        markers = [marker] if marker else [MANIFEST_NAME, TARGET_NAME]
+        if not any(path.is_file() for each in markers for path in place.glob(each)):
             raise EdgespecError(
                 f"{place} is not empty and is not a bundle, so even --force will not replace it"
             )

@@ -13,6 +13,7 @@ from edgespec.cli import options
 from edgespec.cli.inputs import read_schema
 from edgespec.cli.terminal import open_model, speed_line
 from edgespec.errors import UsageError
+from edgespec.loading import Loading
 from edgespec.runtime.model import Model
 from edgespec.runtime.settings import Keywords, Settings
 
@@ -25,6 +26,7 @@ def chat(
     draft: options.Draft = None,
     backend: options.Backend = "auto",
     provider: options.Provider = None,
+    draft_provider: options.DraftProvider = None,
     threads: options.Threads = None,
     context: options.Context = None,
     kv: options.Kv = None,
@@ -37,6 +39,7 @@ def chat(
     repetition_penalty: options.RepetitionPenalty = 1.0,
     seed: options.Seed = None,
     speculate: options.Speculate = "auto",
+    early_exit: options.EarlyExit = None,
     json_schema: options.JsonSchema = None,
 ) -> None:
     """Hold a conversation. /new starts again, /exit leaves, and Ctrl-C stops an answer."""
@@ -50,11 +53,13 @@ def chat(
         repetition_penalty=repetition_penalty,
         seed=seed,
         speculate=speculate,
+        early_exit=early_exit,
         json_schema=read_schema(json_schema),
     )
     Settings(**keywords)  # a bad flag should not wait for an export
     opening = [] if system is None else [{"role": "system", "content": system}]
-    with open_model(source, draft, backend, provider, threads, context, kv) as model:
+    loading = Loading(source, draft, backend, provider, threads, context, kv, draft_provider)
+    with open_model(loading) as model:
         if model.codec.template is None:
             raise UsageError("this model has no chat template: use edgespec run --raw")
         turns: Messages = []

@@ -9,16 +9,18 @@ from typer import Argument, Option
 from edgespec.bundle.manifest import Precision
 from edgespec.cli import options
 from edgespec.cli.terminal import progress_display
-from edgespec.runtime.settings import check_choice
+from edgespec.errors import UsageError
+from edgespec.runtime.arguments import check_choice
 
 
 def export(
     source: Annotated[
-        str, Argument(metavar="MODEL", help="A Hugging Face id or a checkpoint folder.")
+        str,
+        Argument(metavar="MODEL", help="A Hugging Face id, a checkpoint folder or a GGUF file."),
     ],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle to write.")],
     draft: options.Draft = None,
-    file_format: Annotated[str, Option("--format", help="onnx.")] = "onnx",
+    file_format: Annotated[str, Option("--format", help="onnx or gguf.")] = "onnx",
     weights: Annotated[str, Option(help="int4, int8 or f16.")] = "int4",
     kv: Annotated[
         str | None,
@@ -32,15 +34,43 @@ def export(
     calibration: Annotated[
         Path | None, Option(metavar="FILE", help="Prompts or text like those that you will use.")
     ] = None,
+    lora_drop: Annotated[
+        bool, Option("--lora-drop", help="Fit the adapters that early exit uses.")
+    ] = False,
+    fixed_rows: Annotated[
+        str, Option(metavar="N,...", help="For NPUs: add a graph of fixed shapes for each.")
+    ] = "",
+    fixed_context: Annotated[
+        int | None, Option(metavar="N", help="The context of those graphs. By default, 1024.")
+    ] = None,
     force: Annotated[bool, Option("--force", help="Replace an existing bundle.")] = False,
 ) -> None:
     """Turn a checkpoint, and a draft if there is one, into a bundle."""
-    from edgespec.export.pipeline import export_bundle
+    from edgespec.export.pipeline import export_bundle, export_gguf
     from edgespec.export.recipe import Recipe
 
-    check_choice("--format", file_format, ("onnx",))
-    recipe = Recipe(source, draft, cast(Precision, weights), kv, effort, trim_vocab, calibration)
+    check_choice("--format", file_format, ("onnx", "gguf"))
+    counts = [count.strip() for count in fixed_rows.split(",") if fixed_rows]
+    if not all(count.isdecimal() and len(count) < 10 for count in counts):
+        raise UsageError(f"--fixed-rows takes whole numbers, as in 1,4,16, not {fixed_rows!r}")
+    recipe = Recipe(
+        source,
+        draft,
+        cast(Precision, weights),
+        kv,
+        effort,
+        trim_vocab,
+        calibration,
+        lora_drop,
+        tuple(map(int, counts)),
+        fixed_context,
+    )
     with progress_display() as progress:
-        bundle = export_bundle(recipe, output, force=force, progress=progress)
-    size = sum(record.size for record in bundle.manifest.files.values())
+        if file_format == "gguf":
+            manifest = export_gguf(recipe, output, force=force, progress=progress)
+        else:
+            manifest = export_bundle(recipe, output, force=force, progress=progress).manifest
+    if conversion := manifest.settings.get("conversion"):
+        print(f"From GGUF, {conversion}", file=sys.stderr)
+    size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
     print(f"Wrote {output} ({size / 1e6:,.0f} MB)", file=sys.stderr)

@@ -8,6 +8,7 @@ from typer import Argument
 from edgespec.cli import options
 from edgespec.cli.inputs import read_piped_prompt, read_schema
 from edgespec.cli.terminal import open_model, speed_line
+from edgespec.loading import Loading
 from edgespec.runtime.settings import Keywords, Settings
 
 
@@ -17,6 +18,7 @@ def run(
     draft: options.Draft = None,
     backend: options.Backend = "auto",
     provider: options.Provider = None,
+    draft_provider: options.DraftProvider = None,
     threads: options.Threads = None,
     context: options.Context = None,
     kv: options.Kv = None,
@@ -30,6 +32,7 @@ def run(
     repetition_penalty: options.RepetitionPenalty = 1.0,
     seed: options.Seed = None,
     speculate: options.Speculate = "auto",
+    early_exit: options.EarlyExit = None,
     json_schema: options.JsonSchema = None,
 ) -> None:
     """Stream an answer to stdout, and its speed to stderr."""
@@ -44,11 +47,13 @@ def run(
         repetition_penalty=repetition_penalty,
         seed=seed,
         speculate=speculate,
+        early_exit=early_exit,
         json_schema=read_schema(json_schema),
     )
     Settings(**keywords)  # a bad flag should not wait for an export
     text = read_piped_prompt() if prompt is None else prompt
-    with open_model(source, draft, backend, provider, threads, context, kv) as model:
+    loading = Loading(source, draft, backend, provider, threads, context, kv, draft_provider)
+    with open_model(loading) as model:
         for chunk in model.stream(text, **keywords):
             print(chunk.text, end="\n" if chunk.result else "", flush=True)
             if chunk.result:

@@ -7,6 +7,7 @@ from typer import Option
 
 from edgespec.cli import options
 from edgespec.cli.terminal import open_model
+from edgespec.loading import Loading
 
 
 def serve(
@@ -23,6 +24,7 @@ def serve(
     draft: options.Draft = None,
     backend: options.Backend = "auto",
     provider: options.Provider = None,
+    draft_provider: options.DraftProvider = None,
     threads: options.Threads = None,
     context: options.Context = None,
     kv: options.Kv = None,
@@ -33,5 +35,6 @@ def serve(
     def announce(url: str) -> None:
         print(f"Chat at {url} and call the API at {url}/v1; Ctrl-C stops", file=sys.stderr)
 
-    with open_model(source, draft, backend, provider, threads, context, kv) as model:
+    loading = Loading(source, draft, backend, provider, threads, context, kv, draft_provider)
+    with open_model(loading) as model:
         server.serve(model, host, port, api_key, allowed_hosts=allow_host or (), on_ready=announce)

@@ -8,8 +8,7 @@ import rich.progress
 from rich.console import Console
 
 from edgespec.export.progress import Progress
-from edgespec.loading import load_parts
-from edgespec.runtime.backends.opening import Hardware
+from edgespec.loading import Loading, load_parts
 from edgespec.runtime.model import Model
 from edgespec.runtime.results import Stats
 
@@ -46,19 +45,10 @@ def progress_display() -> Iterator[Progress]:
             bars.stop()
 
 
-def open_model(
-    source: str,
-    draft: str | None,
-    backend: str,
-    provider: str | None,
-    threads: int | None,
-    context: int | None,
-    kv: str | None,
-) -> Model:
+def open_model(loading: Loading) -> Model:
     """`edgespec.load`, with a first export's progress shown."""
-    hardware = Hardware(backend, provider, threads)
     with progress_display() as progress:
-        return Model(load_parts(source, draft, hardware, context, kv, progress))
+        return Model(load_parts(loading, progress))
 
 
 def speed_line(stats: Stats, backend: str) -> str:

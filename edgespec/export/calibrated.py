@@ -1,6 +1,6 @@
 """Calibrates a model's weights a layer at a time, saving each, so that the job can resume."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -9,10 +9,12 @@ import numpy as np
 from edgespec.bundle.layout import TRIMMED_HEAD, head_name
 from edgespec.bundle.manifest import Precision
 from edgespec.export import float_model, refinement
+from edgespec.export.checkpoint import Checkpoint
 from edgespec.export.refinement import Arrays
-from edgespec.export.weight_file import WeightSource, round_to_nearest
+from edgespec.export.weight_file import round_to_nearest
 from edgespec.quant.grid import Quantized
 from edgespec.quant.search import Floats
+from edgespec.runtime.device import default_threads
 
 
 class CalibratedWeights:
@@ -22,7 +24,16 @@ class CalibratedWeights:
     the embedding can then have more bits, while the head is rounded for the inputs that it meets.
     """
 
-    def __init__(self, source: WeightSource, work: Path, *, rounds_head: bool = True) -> None:
+    def __init__(
+        self,
+        source: Checkpoint,
+        work: Path,
+        *,
+        rounds_head: bool = True,
+        kept: Collection[str] = (),
+    ) -> None:
+        """The matrices in `kept` are not calibrated: a quantised source has settled them."""
+        self._kept = kept
         self.name, self.architecture = source.name, source.architecture
         self.tensor_names = source.tensor_names
         if rounds_head:
@@ -61,7 +72,10 @@ class CalibratedWeights:
             layer = self.architecture, index, tensors, stream, lengths
             cache = refinement.CachePeaks(self.architecture, index)
             stream = float_model.run_layer(*layer, observe, cache)
-            arrays = refinement.round_layer(tensors, moments) | {"cache.peaks": cache.peaks}
+            kept = [part for part in tensors if f"layers.{index}.{part}" in self._kept]
+            exact = [p for p in kept if self._source.read_exactly(f"layers.{index}.{p}", slice(1))]
+            arrays = refinement.round_layer(tensors, moments, kept, exact, default_threads())
+            arrays["cache.peaks"] = cache.peaks
             if measure:
                 arrays |= refinement.cache_harms(*layer)
             if measure and compensate:
@@ -96,6 +110,8 @@ class CalibratedWeights:
         return refinement.rescaled(values, self._saved(group or "head"), part, rows)
 
     def quantize(self, name: str, rows: slice, weights: Floats, precision: Precision) -> Quantized:
+        if name in self._kept:
+            return self._source.round(name, rows, weights, precision)
         if precision != "int4" or name == "embedding":
             return round_to_nearest(name, rows, weights, precision)
         group, _, part = name.rpartition(".")

@@ -21,7 +21,7 @@ from edgespec.runtime.text.tokenizer import load_tokenizer
 
 _LEAST_TOKENS = 256
 _MAX_SAMPLES = 192
-_ANSWER_SECONDS = 90.0
+_ANSWER_SECONDS = 80.0
 _STAGE = "Answering the calibration prompts"
 
 

@@ -3,19 +3,21 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle.layout import Shape, tensor_shapes
-from edgespec.bundle.manifest import Architecture
+from edgespec.bundle.manifest import Architecture, Precision
 from edgespec.errors import EdgespecError
 from edgespec.export import hub, tokens
 from edgespec.export.architecture import decoder_settings, read_architecture
 from edgespec.export.families import ATTENTION_BIASES, Family
 from edgespec.export.settings import Settings, read_json
 from edgespec.export.shards import ShardTensor, find_tensors
+from edgespec.export.weight_file import round_to_nearest
+from edgespec.quant.grid import Quantized
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DECODER_PREFIX = re.compile(r"^(language_model\.|model\.)*")
@@ -24,11 +26,22 @@ _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _COMPARED_ROWS = 1024
 
 
+class StoredRows(Protocol):
+    @property
+    def quantized_as(self) -> tuple[str, float] | None:
+        """Its type's name and bits a weight, unless it is float."""
+
+    def read(self, first_row: int, rows: int) -> NDArray[np.float32]: ...
+
+    def read_exactly(self, first_row: int, rows: int) -> Quantized | None:
+        """None unless it is on one of our own grids."""
+
+
 @dataclass(frozen=True)
-class _Part:
+class Part:
     """Consecutive rows of a stored tensor, which are one of ours."""
 
-    stored: ShardTensor
+    stored: StoredRows
     first_row: int
     shape: Shape
     offset: float  # added to every value
@@ -37,7 +50,7 @@ class _Part:
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # the hub id, or the folder's name
-    folder: Path
+    folder: Path  # or the GGUF file
     config: dict[str, Any]  # the decoder's part of config.json, with its family's defaults
     architecture: Architecture
     stop_tokens: tuple[int, ...]
@@ -45,7 +58,7 @@ class Checkpoint:
     chat_template: str | None
     tokenizer_file: Path
     licence_files: tuple[Path, ...]  # with the model card, often alone in stating the licence
-    _parts: dict[str, _Part] = field(repr=False)
+    _parts: dict[str, Part] = field(repr=False)
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
@@ -62,6 +75,24 @@ class Checkpoint:
             raise ValueError("rows must be consecutive")
         values = part.stored.read(part.first_row + start, max(stop - start, 0))
         return values + np.float32(part.offset) if part.offset else values
+
+    def quantized_as(self, name: str) -> tuple[str, float] | None:
+        return self._parts[name].stored.quantized_as
+
+    def read_exactly(self, name: str, rows: slice) -> Quantized | None:
+        if (part := self._parts.get(name)) is None:
+            return None
+        start, stop, _ = rows.indices(part.shape[0])
+        return part.stored.read_exactly(part.first_row + start, stop - start)
+
+    def round(
+        self, name: str, rows: slice, weights: NDArray[np.float32], precision: Precision
+    ) -> Quantized:
+        """To the nearest level, unless it is stored at this very precision."""
+        exact = self.read_exactly(name, rows)
+        if exact and exact.precision == precision:
+            return exact
+        return round_to_nearest(name, rows, weights, precision)
 
 
 def open_checkpoint(source: str) -> Checkpoint:
@@ -98,7 +129,7 @@ def _locate(source: str) -> tuple[str, Path]:
         if source and path.is_dir():
             return path.resolve().name, path
         if source and path.exists():
-            raise EdgespecError(f"{source} is a file; give the checkpoint's folder")
+            raise EdgespecError(f"{source} is a file; give the checkpoint's folder, or a GGUF file")
     except (OSError, RuntimeError) as error:
         raise EdgespecError(f"cannot open {source:.200}: {error}") from error
     if not _HUB_ID.fullmatch(source):
@@ -108,7 +139,7 @@ def _locate(source: str) -> tuple[str, Path]:
 
 def _find_parts(
     folder: Path, family: Family, config: Settings, architecture: Architecture
-) -> dict[str, _Part]:
+) -> dict[str, Part]:
     stored = {_DECODER_PREFIX.sub("", name): entry for name, entry in find_tensors(folder).items()}
     shapes = tensor_shapes(architecture)
     is_tied = config.flag("tie_word_embeddings")
@@ -132,7 +163,7 @@ def _find_parts(
         first_row = 0
         for name in names:
             offset = family.norm_offset if name.endswith("norm") else 0.0
-            parts[name] = _Part(stored[source], first_row, shapes[name], offset)
+            parts[name] = Part(stored[source], first_row, shapes[name], offset)
             first_row += shapes[name][0]
         stored[source].check((first_row, *shapes[names[0]][1:]))
     for source, entry in stored.items():

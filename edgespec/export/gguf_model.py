@@ -1,40 +1,37 @@
-"""Writes a checkpoint as a 16-bit GGUF file, a tensor at a time."""
+"""Writes a model as a GGUF file, a tensor at a time."""
 
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.bundle.manifest import Architecture
-from edgespec.errors import EdgespecError
+from edgespec.bundle import gguf_keys as keys
+from edgespec.bundle.layout import TRIMMED_HEAD
+from edgespec.bundle.manifest import Bundle, Precision, StoredModel
+from edgespec.bundle.reading import read_tensor
+from edgespec.bundle.traffic import usual_precision
 from edgespec.export.checkpoint import Checkpoint
-from edgespec.export.gguf_tokenizer import add_tokenizer
+from edgespec.export.gguf_layout import ROPE_DIVISORS, gguf_name, row_order, to_blocks
+from edgespec.export.gguf_settings import GgufUnsupported, gguf_settings
+from edgespec.export.gguf_tokenizer import describe_tokenizer
+from edgespec.quant.grid import Quantized
 
-# A checkpoint's model_type -> llama.cpp's architecture.
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-_MODEL_TENSORS = {"embedding": "token_embd", "norm": "output_norm", "head": "output"}
-_LAYER_TENSORS = {
-    "attention_norm": "attn_norm",
-    "q": "attn_q",
-    "k": "attn_k",
-    "v": "attn_v",
-    "o": "attn_output",
-    "q_norm": "attn_q_norm",
-    "k_norm": "attn_k_norm",
-    "ffn_norm": "ffn_norm",
-    "gate": "ffn_gate",
-    "up": "ffn_up",
-    "down": "ffn_down",
-}
-_ROTATED = (".q", ".k", ".q_bias", ".k_bias")
+__all__ = ["GgufUnsupported", "check_writable", "write_gguf", "write_stored", "write_trimmed"]
+
+_TYPES = {"int4": "Q4_0", "int8": "Q8_0", "f16": "F16", "f32": "F32"}
+_NO_TOKENIZER = {"tokenizer.ggml.model": "none"}
+
+# By the bundle's name: its precision, its shape, and what reads it as it is stored.
+Tensors = Mapping[str, tuple[Precision, tuple[int, ...], Callable[[], NDArray[Any]]]]
 
 
-class GgufUnsupported(EdgespecError):
-    """The checkpoint is sound, but has something that is not written to GGUF."""
-
-    def __init__(self, checkpoint: Checkpoint, feature: str) -> None:
-        super().__init__(f"{checkpoint.name} cannot be written as GGUF: it has {feature}")
+def check_writable(checkpoint: Checkpoint) -> None:
+    gguf_settings(checkpoint)
+    _tokenizer(checkpoint)
 
 
 def write_gguf(checkpoint: Checkpoint, path: Path, needs_tokenizer: bool = True) -> None:
@@ -43,95 +40,88 @@ def write_gguf(checkpoint: Checkpoint, path: Path, needs_tokenizer: bool = True)
     Without `needs_tokenizer`, a tokenizer that llama.cpp would not reproduce is left out, and the
     file takes token ids only.
     """
-    kind = _architecture_name(checkpoint)
-    base, divisors = _rotary_settings(checkpoint, kind)
-    writer = gguf.GGUFWriter(None, kind)
-    writer.add_name(Path(checkpoint.name).name)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_rope_freq_base(base)
-    _add_sizes(writer, checkpoint.architecture)
-    if not add_tokenizer(writer, checkpoint):
-        if needs_tokenizer:
-            raise GgufUnsupported(checkpoint, "a tokenizer.json of an unrecognised kind")
-        writer.add_tokenizer_model("none")
 
-    if divisors is not None:
-        writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
-    for name in checkpoint.tensor_names:
-        shape = checkpoint.shape(name)
-        dtype = _stored_type(len(shape))
-        writer.add_tensor_info(_gguf_name(name), shape, dtype, int(np.prod(shape)) * dtype.itemsize)
+    def entry(name: str) -> tuple[Precision, tuple[int, ...], Callable[[], NDArray[Any]]]:
+        if len(shape := checkpoint.shape(name)) == 1:
+            return "f32", shape, lambda: checkpoint.read(name)
+        return "f16", shape, lambda: checkpoint.read(name).astype(np.float16)
+
+    described = _tokenizer(checkpoint) if needs_tokenizer else describe_tokenizer(checkpoint)
+    tensors = {name: entry(name) for name in checkpoint.tensor_names}
+    _write(path, checkpoint, "f16", tensors, described or _NO_TOKENIZER)
+
+
+def write_stored(
+    path: Path, checkpoint: Checkpoint, bundle: Bundle, model: StoredModel, extra: Mapping[str, Any]
+) -> None:
+    """The very values of a bundle's model, which was exported from this checkpoint."""
+    tensors = {name: t for name, t in _stored(bundle, model).items() if name != TRIMMED_HEAD}
+    metadata = {**_tokenizer(checkpoint), keys.FORMAT: keys.VERSION, **extra}
+    _write(path, checkpoint, usual_precision(model), tensors, metadata)
+
+
+def write_trimmed(path: Path, checkpoint: Checkpoint, bundle: Bundle, model: StoredModel) -> None:
+    """The layers again, with the trimmed head as a tied table, for a backend that embeds."""
+    tensors, kind = dict(_stored(bundle, model)), gguf_settings(checkpoint).kind
+    tensors.pop("head", None)
+    tensors["embedding"] = tensors.pop(TRIMMED_HEAD)
+    metadata = _NO_TOKENIZER | {
+        keys.FORMAT: keys.VERSION,
+        keys.REAL_ARCHITECTURE: kind,
+        keys.EMBEDDING_SCALE: float(model.architecture.embedding_scale),
+        f"{kind}.vocab_size": tensors["embedding"][1][0],
+    }
+    _write(path, checkpoint, usual_precision(model), tensors, metadata, keys.TRIMMED_ARCHITECTURE)
+
+
+def _tokenizer(checkpoint: Checkpoint) -> dict[str, Any]:
+    if described := describe_tokenizer(checkpoint):
+        return described
+    raise GgufUnsupported(checkpoint, "a tokenizer.json of an unrecognised kind")
+
+
+def _stored(bundle: Bundle, model: StoredModel) -> Tensors:
+    def reader(name: str) -> Callable[[], NDArray[Any]]:
+        def read() -> NDArray[Any]:
+            values, scales = read_tensor(bundle, model, name)
+            return values if scales is None else to_blocks(Quantized(values, scales))
+
+        return read
+
+    return {name: (t.precision, t.shape, reader(name)) for name, t in model.tensors.items()}
+
+
+def _write(
+    path: Path,
+    checkpoint: Checkpoint,
+    precision: Precision,
+    tensors: Tensors,
+    metadata: Mapping[str, Any],
+    claimed_kind: str | None = None,
+) -> None:
+    settings = gguf_settings(checkpoint)
+    writer = gguf.GGUFWriter(None, claimed_kind or settings.kind)
+    writer.add_name(Path(checkpoint.name).name)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_TYPES[precision]}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    for key, value in {**settings.metadata, **metadata}.items():
+        kind = gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind)
+    if (divisors := settings.divisors) is not None:
+        writer.add_tensor_info(ROPE_DIVISORS[0], divisors.shape, divisors.dtype, divisors.nbytes)
+    for name, (stored_as, shape, _) in tensors.items():
+        tensor_type = gguf.GGMLQuantizationType[_TYPES[stored_as]]
+        block, block_bytes = gguf.GGML_QUANT_SIZES[tensor_type]
+        nbytes = math.prod(shape) // block * block_bytes
+        writer.add_tensor_info(gguf_name(name), shape, np.dtype(np.float32), nbytes, tensor_type)
     try:
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         if divisors is not None:
             writer.write_tensor_data(divisors)
-        for name in checkpoint.tensor_names:
-            values = checkpoint.read(name)
-            if kind == "llama" and name.endswith(_ROTATED):
-                values = _interleave_halves(values, checkpoint.architecture.head_dim)
-            writer.write_tensor_data(values.astype(_stored_type(values.ndim)))
+        for name, (_, shape, read) in tensors.items():
+            order = row_order(settings.kind, name, shape[0], checkpoint.architecture)
+            writer.write_tensor_data(read() if order is None else read()[order])
     finally:
         writer.close()
-
-
-def _architecture_name(checkpoint: Checkpoint) -> str:
-    family = checkpoint.config["model_type"]
-    if family not in _ARCHITECTURES:
-        raise GgufUnsupported(
-            checkpoint, f"model_type {family!r}, which is none of {', '.join(_ARCHITECTURES)}"
-        )
-    if checkpoint.architecture.activation != "silu":
-        raise GgufUnsupported(checkpoint, f"the activation {checkpoint.architecture.activation}")
-    if any(layer.window for layer in checkpoint.architecture.layers):
-        raise GgufUnsupported(checkpoint, "a sliding window")
-    if family == "qwen3" and "layers.0.o_bias" in checkpoint.tensor_names:
-        raise GgufUnsupported(checkpoint, "attention biases")
-    return _ARCHITECTURES[family]
-
-
-def _rotary_settings(checkpoint: Checkpoint, kind: str) -> tuple[float, NDArray[np.float32] | None]:
-    """The base, and what each of its frequencies is divided by if the checkpoint scales them."""
-    (rotary,) = checkpoint.architecture.rotaries
-    config = checkpoint.config
-    nested = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
-    base = float(nested.get("rope_theta") or config["rope_theta"])
-    pairs = len(rotary.frequencies)
-    divisors = base ** (-np.arange(pairs) / pairs) / np.array(rotary.frequencies)
-    is_scaled = not np.allclose(divisors, 1, rtol=1e-5)
-    if rotary.scale != 1 or (is_scaled and kind != "llama"):
-        raise GgufUnsupported(checkpoint, f"the rotary scaling {nested}")
-    return base, divisors.astype(np.float32) if is_scaled else None
-
-
-def _add_sizes(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
-    writer.add_vocab_size(architecture.vocabulary)
-    writer.add_context_length(architecture.context)
-    writer.add_block_count(len(architecture.layers))
-    writer.add_embedding_length(architecture.hidden)
-    writer.add_feed_forward_length(architecture.ffn)
-    writer.add_head_count(architecture.heads)
-    writer.add_head_count_kv(architecture.kv_heads)
-    writer.add_key_length(architecture.head_dim)
-    writer.add_value_length(architecture.head_dim)
-    writer.add_rope_dimension_count(architecture.head_dim)
-    writer.add_layer_norm_rms_eps(architecture.norm_epsilon)
-
-
-def _gguf_name(name: str) -> str:
-    if name in _MODEL_TENSORS:
-        return f"{_MODEL_TENSORS[name]}.weight"
-    _, layer, part = name.split(".")
-    suffix = "bias" if part.endswith("_bias") else "weight"
-    return f"blk.{layer}.{_LAYER_TENSORS[part.removesuffix('_bias')]}.{suffix}"
-
-
-def _stored_type(dimensions: int) -> np.dtype[np.floating]:
-    return np.dtype(np.float16) if dimensions == 2 else np.dtype(np.float32)
-
-
-def _interleave_halves(values: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
-    """llama.cpp's Llama turns neighbouring outputs of a head, where a checkpoint's turns halves."""
-    order = np.arange(len(values)).reshape(-1, 2, head_dim // 2).transpose(0, 2, 1)
-    return values[order.ravel()]

@@ -1,4 +1,4 @@
-"""Describes a byte-level BPE tokenizer.json in GGUF metadata."""
+"""Describes a tokenizer.json in GGUF metadata: byte-level BPE, or BPE after SentencePiece."""
 
 import json
 from typing import Any
@@ -7,92 +7,107 @@ import gguf
 from tokenizers import Tokenizer
 
 from edgespec.export.checkpoint import Checkpoint
+from edgespec.export.gguf_splitting import PRE_TOKENIZERS, SPACE, WORDS
+from edgespec.runtime.text.spelling import FALLBACK_BYTE
 
-
-def _split_pattern(digits: str) -> str:
-    return (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-        + digits
-        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-# llama.cpp has its splitting rules built in, and a file names one. Each name stands for these
-# steps, and for whether a word that is a token already skips the merges.
-_PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
-    (("words",), False): "gpt-2",
-    (("digits", "words"), False): "smollm",
-    ((_split_pattern(r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
-    ((_split_pattern(r"\p{N}"), "bytes"), False): "qwen2",
+_SPECIAL_KEYS = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "unk_token": "unknown",
+    "pad_token": "padding",
 }
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> bool:
-    """Adds nothing and returns False if llama.cpp would split text differently."""
+def describe_tokenizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """None if llama.cpp would split text differently."""
     description = json.loads(checkpoint.tokenizer_file.read_bytes())
-    pre_tokenizer = _pre_tokenizer_name(description)
-    if pre_tokenizer is None:
-        return False
+    model = description["model"]
+    if model.get("type") != "BPE" or not model["merges"]:  # llama.cpp loads none without merges
+        return None
     tokens, types = _vocabulary(description, checkpoint.architecture.vocabulary)
-    merges = description["model"]["merges"]  # each "a b" or ["a", "b"]
-    if not merges:  # llama.cpp loads no such tokenizer
-        return False
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre_tokenizer)
-    writer.add_token_list(tokens)
-    writer.add_token_types(types)
-    writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in merges])
+    merges = [each.split(" ") if isinstance(each, str) else each for each in model["merges"]]
+    keys: dict[str, Any]
+    if name := _pre_tokenizer_name(description):
+        keys = {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in merges]}
+    elif (space_first := _sentencepiece_adds_space(description)) is not None:
+        # llama.cpp joins the pair whose result has the best score.
+        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+        scores = [-float(ranks.get(token, len(merges))) for token in tokens]
+        keys = {
+            "model": "llama",
+            "pre": "default",
+            "scores": scores,
+            "add_space_prefix": space_first,
+        }
+    else:
+        return None
 
     ids = {token: index for index, token in enumerate(tokens)}
     special = {name: ids[text] for name, text in checkpoint.special_tokens.items() if text in ids}
-    for name, add in (
-        ("bos_token", writer.add_bos_token_id),
-        ("eos_token", writer.add_eos_token_id),
-        ("unk_token", writer.add_unk_token_id),
-        ("pad_token", writer.add_pad_token_id),
-    ):
-        if name in special:
-            add(special[name])
-    other_stops = [stop for stop in checkpoint.stop_tokens if stop != special.get("eos_token")]
-    for add, stop in zip(
-        (writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False
-    ):
-        add(stop)
+    keys |= {
+        f"{key}_token_id": special[name] for name, key in _SPECIAL_KEYS.items() if name in special
+    }
+    stops = list(dict.fromkeys([special.get("eos_token"), *checkpoint.stop_tokens]))
+    keys |= zip(
+        ("eos_token_id", "eot_token_id", "eom_token_id"),
+        [s for s in stops if s is not None],
+        strict=False,
+    )
     added_to_any_text = Tokenizer.from_file(str(checkpoint.tokenizer_file)).encode("").ids
-    writer.add_add_bos_token(added_to_any_text[:1] == [special.get("bos_token")])
+    keys["add_bos_token"] = added_to_any_text[:1] == [special.get("bos_token")]
+    keys |= {"tokens": tokens, "token_type": types}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     if checkpoint.chat_template is not None:
-        writer.add_chat_template(checkpoint.chat_template)
-    return True
+        metadata["tokenizer.chat_template"] = checkpoint.chat_template
+    return metadata
 
 
 def _pre_tokenizer_name(description: dict[str, Any]) -> str | None:
-    model, pre_tokenizer = description["model"], description.get("pre_tokenizer")
     # llama.cpp does not normalise, which for NFC matters only on text with combining marks.
-    is_plain = description.get("normalizer") in (None, {"type": "NFC"})
-    if model.get("type") != "BPE" or not pre_tokenizer or not is_plain:
+    if description.get("normalizer") not in (None, {"type": "NFC"}):
         return None
-    steps = tuple(_step_name(step) for step in pre_tokenizer.get("pretokenizers", [pre_tokenizer]))
-    return _PRE_TOKENIZERS.get((steps, bool(model.get("ignore_merges"))))
+    steps = [
+        WORDS | step | {"trim_offsets": True} if step["type"] == "ByteLevel" else step
+        for step in _steps(description.get("pre_tokenizer"), "pretokenizers")
+    ]
+    rules = steps, bool(description["model"].get("ignore_merges"))
+    return next((name for name, known in PRE_TOKENIZERS.items() if known == rules), None)
 
 
-def _step_name(step: dict[str, Any]) -> str:
-    match step:
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return "words" if step.get("use_regex", True) else "bytes"
-        case {"type": "Digits", "individual_digits": True}:
-            return "digits"
-        case {"pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
-            return pattern
-    return "unknown"
+def _sentencepiece_adds_space(description: dict[str, Any]) -> bool | None:
+    """None unless all that happens before the merges is that spaces are marked."""
+    marked = adds_space = False
+    steps = _steps(description.get("normalizer"), "normalizers")
+    for step in steps + _steps(description.get("pre_tokenizer"), "pretokenizers"):
+        match step:
+            case {"type": "Prepend", "prepend": text} if text == SPACE:
+                adds_space = True
+            case {"type": "Replace", "pattern": {"String": " "}, "content": text} if text == SPACE:
+                marked = True
+            case {"type": "Metaspace", "split": False, "replacement": text} if text == SPACE:
+                marked, adds_space = True, step.get("prepend_scheme") != "never"
+            case {"type": "Split", "pattern": {"String": " "}} if marked:
+                pass  # no space is left to split at
+            case _:
+                return None
+    return adds_space if marked and description["model"].get("byte_fallback") else None
+
+
+def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    return list(component.get(key, [component])) if component else []
 
 
 def _vocabulary(description: dict[str, Any], size: int) -> tuple[list[str], list[int]]:
     """A token and a type for every row of the head, which may be longer than the tokenizer."""
     tokens = [f"[PAD{index}]" for index in range(size)]
     types: list[int] = [gguf.TokenType.UNUSED] * size
+    falls_back = description["model"].get("byte_fallback")
     for token, index in description["model"]["vocab"].items():
-        tokens[index], types[index] = token, gguf.TokenType.NORMAL
+        is_byte = falls_back and FALLBACK_BYTE.fullmatch(token)
+        tokens[index], types[index] = token, gguf.TokenType["BYTE" if is_byte else "NORMAL"]
     for added in description.get("added_tokens", []):
-        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
-        tokens[added["id"]], types[added["id"]] = added["content"], kind
-    return tokens, types
+        # A user-defined token is spelt as it is written, which would show a marked space.
+        if added["id"] < size and not (falls_back and SPACE in added["content"]):
+            kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+            tokens[added["id"]], types[added["id"]] = added["content"], kind
+    return tokens, [int(kind) for kind in types]

@@ -1,14 +1,17 @@
 """Puts a checkpoint's weights, graphs, tokenizer and licences into a bundle's folder."""
 
-import dataclasses
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
+from edgespec.bundle.layout import TRIMMED_HEAD, head_name
 from edgespec.bundle.manifest import Precision, StoredModel, Text
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.checkpoint import Checkpoint
+from edgespec.export.onnx_graphs import write_graphs
 from edgespec.export.tokens import read_token_ids
 from edgespec.export.weight_file import (
     Progress,
@@ -54,21 +57,15 @@ def write_model(
         graphs={},
         kv_bits=((bits, bits),) * len(architecture.layers),
     )
-    write_weights(folder / model.weights, checkpoint, tensors, progress, quantize, ids)
+
+    def read(name: str, rows: slice) -> Floats:
+        if name != TRIMMED_HEAD:
+            return checkpoint.read(name, rows)
+        head = head_name(checkpoint.tensor_names)
+        return np.concatenate([checkpoint.read(head, slice(i, i + 1)) for i in ids[rows]])
+
+    write_weights(folder / model.weights, read, tensors, quantize, progress)
     return write_graphs(folder, role, model)
-
-
-def write_graphs(
-    folder: Path, role: Role, model: StoredModel, cache_peaks: Floats | None = None
-) -> StoredModel:
-    """Write the ONNX graphs, which only point into the weight file, and list them."""
-    from edgespec.export.onnx_decoder import graph_kinds, serialize_decoder  # slow to import
-
-    kinds = graph_kinds(model.architecture, calibrated=cache_peaks is not None)
-    graphs = {kind: f"{role}.{kind}.onnx" for kind in kinds}
-    for kind, name in graphs.items():
-        (folder / name).write_bytes(serialize_decoder(model, kind, cache_peaks))
-    return dataclasses.replace(model, graphs=graphs)
 
 
 def copy_text(checkpoint: Checkpoint, folder: Path) -> Text:

@@ -1,12 +1,12 @@
 """Rotation and attention over a token tree, in fused operators and in plain ones."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from edgespec.bundle import graph_names as names
 from edgespec.bundle.manifest import Architecture, Rotary
 from edgespec.export.onnx_builder import CONTRIB, GraphBuilder
 from edgespec.quant.search import Floats
@@ -36,27 +36,22 @@ def _turn(
     )
 
 
-def _cache_inputs(
-    graph: GraphBuilder, a: Architecture, layer: int, dtype: ir.DataType = ir.DataType.FLOAT
-) -> list[ir.Value]:
-    shape = (1, a.kv_heads, "capacity", a.head_dim)
-    return [graph.input(name, dtype, shape) for name in names.cache_inputs(layer)]
-
-
 class FusedAttention:
     """The new rows take the last of the mask's slots. Cache outputs may alias the inputs."""
 
     def __init__(
-        self, graph: GraphBuilder, architecture: Architecture, mask: ir.Value, peaks: Floats | None
+        self,
+        graph: GraphBuilder,
+        architecture: Architecture,
+        positions: ir.Value,
+        peaks: Floats | None,
     ) -> None:
         """With `peaks`, [layers, key or value, kv_heads, head_dim], the cache has 8 bits."""
         self._graph, self._architecture, self._peaks = graph, architecture, peaks
-        rows = graph.op("Squeeze", graph.op("Shape", mask, start=2, end=3))
+        rows = graph.op("Squeeze", graph.op("Shape", positions))
         row_numbers = graph.op("Range", graph.integers(0), rows, graph.integers(1))
         self._row_numbers = graph.reshape(row_numbers, 1, -1)
-        slots, int32 = graph.op("Shape", mask, start=3), int(ir.DataType.INT32)
-        self._last_slot = graph.op("Cast", graph.op("Sub", slots, graph.integers(1)), to=int32)
-        self._slots = graph.op("Cast", graph.op("Squeeze", slots), to=int32)
+        self._lengths: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
 
     def angles(self, positions: ir.Value, rotary: Rotary) -> Angles:
         """Computed for the rows at hand, as a table for a long context takes tens of megabytes."""
@@ -77,19 +72,27 @@ class FusedAttention:
             rotary_embedding_dim=2 * angles.pairs,
         )
 
-    def attend(self, layer: int, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value) -> ir.Value:
-        graph, a = self._graph, self._architecture
-        dtype, packing = ir.DataType.FLOAT, {}
+    def attend(
+        self, layer: int, qkv: Sequence[ir.Value], past: Sequence[ir.Value], mask: ir.Value
+    ) -> Sequence[ir.Value]:
+        """The mixed values, then the cache's two outputs."""
+        graph, a, packing = self._graph, self._architecture, {}
+        if mask not in self._lengths:
+            slots, int32 = graph.op("Shape", mask, start=3), int(ir.DataType.INT32)
+            self._lengths[mask] = (
+                graph.op("Cast", graph.op("Sub", slots, graph.integers(1)), to=int32),
+                graph.op("Cast", graph.op("Squeeze", slots), to=int32),
+            )
         scales: list[ir.Value | None] = []
         if self._peaks is not None:
-            dtype, packing = ir.DataType.INT8, _PACKING
+            packing = _PACKING
             steps = (self._peaks[layer] * _HEADROOM + 1e-6) / 127
             scales = [None, *(graph.floats(side[None, :, None]) for side in steps)]  # no head sink
         # The operator's own causal mask goes by slot, and so hides no ancestor. Its window would.
-        mixed, *cache = graph.op_with_outputs(
+        return graph.op_with_outputs(
             3,
             f"{CONTRIB}.GroupQueryAttention",
-            *(q, k, v, *_cache_inputs(graph, a, layer, dtype), self._last_slot, self._slots),
+            *(*qkv, *past, *self._lengths[mask]),
             *(None, None, None),  # cosines, sines and positions: the rotation is already done
             mask,
             *scales,
@@ -99,9 +102,6 @@ class FusedAttention:
             softcap=float(a.attention_softcap),
             **packing,
         )
-        for value, name in zip(cache, names.cache_outputs(names.FUSED, layer), strict=True):
-            graph.output(value, name, (1, a.kv_heads, "present_capacity", a.head_dim), dtype)
-        return mixed
 
 
 class PlainAttention:
@@ -139,7 +139,10 @@ class PlainAttention:
         turned = _turn(graph, first, second, cosines, sines)
         return graph.reshape(op("Concat", *turned, *still, axis=2), 1, -1, heads * head_dim)
 
-    def attend(self, layer: int, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value) -> ir.Value:
+    def attend(
+        self, layer: int, qkv: Sequence[ir.Value], past: Sequence[ir.Value], mask: ir.Value
+    ) -> Sequence[ir.Value]:
+        """The mixed values, then the new keys and values."""
         graph, a = self._graph, self._architecture
         op = graph.op
 
@@ -149,12 +152,8 @@ class PlainAttention:
         def regrouped(x: ir.Value, groups: int) -> ir.Value:
             return graph.reshape(x, 1, groups, -1, 0)  # 0 keeps the last dimension
 
-        past_keys, past_values = _cache_inputs(graph, a, layer)
+        (q, k, v), (past_keys, past_values) = qkv, past
         keys, values = heads_first(k, a.kv_heads), heads_first(v, a.kv_heads)
-        for value, name in zip(
-            (keys, values), names.cache_outputs(names.PLAIN, layer), strict=True
-        ):
-            graph.output(value, name, (1, a.kv_heads, "rows", a.head_dim))
 
         # Heads that share a key head become its rows: [1, kv_heads, sharing * rows, head_dim].
         queries = regrouped(heads_first(graph.scale(q, a.attention_scale), a.heads), a.kv_heads)
@@ -170,4 +169,4 @@ class PlainAttention:
         )
         mixed = op("Add", op("MatMul", of_past, past_values), op("MatMul", of_new, values))
         rows_first = op("Transpose", regrouped(mixed, a.heads), perm=[0, 2, 1, 3])
-        return graph.reshape(rows_first, 1, -1, a.heads * a.head_dim)
+        return graph.reshape(rows_first, 1, -1, a.heads * a.head_dim), keys, values

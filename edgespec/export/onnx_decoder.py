@@ -1,48 +1,48 @@
 """One decoder pass as an ONNX graph. `docs/bundle-format.md` lists its inputs and outputs."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import onnx_ir as ir
 
 from edgespec.bundle import graph_names as names
 from edgespec.bundle.layout import head_name
-from edgespec.bundle.manifest import Architecture, StoredModel
+from edgespec.bundle.manifest import Adapters, StoredModel
 from edgespec.export.onnx_attention import FusedAttention, PlainAttention, soft_cap
 from edgespec.export.onnx_builder import GraphBuilder
 from edgespec.quant.search import Floats
 
-_FUSED_HEAD_MULTIPLE = 8  # GroupQueryAttention refuses other head sizes
 # MatMulNBits may round its input to int8 at level 4, which is several times faster on a CPU.
-_ACCURACY_LEVELS = {names.FUSED: 4, names.PACKED: 4, names.PLAIN: 0}
+_INT8_ACCURACY = 4
+_FLOAT = ir.DataType.FLOAT
 _HEADROOM = 1 / 8  # keeps the reciprocal of any float16 a normal float16
 
-
-def graph_kinds(architecture: Architecture, *, calibrated: bool) -> tuple[str, ...]:
-    if architecture.head_dim % _FUSED_HEAD_MULTIPLE:
-        return (names.PLAIN,)
-    return (names.FUSED, names.PLAIN, names.PACKED) if calibrated else (names.FUSED, names.PLAIN)
+Values = Sequence[ir.Value]
 
 
-def serialize_decoder(model: StoredModel, kind: str, cache_peaks: Floats | None) -> bytes:
-    return _Decoder(model, kind, cache_peaks if kind == names.PACKED else None).build()
-
-
-class _Decoder:
+class Decoder:
     """Activations are [1, rows, width]."""
 
-    def __init__(self, model: StoredModel, kind: str, cache_peaks: Floats | None) -> None:
+    def __init__(
+        self, model: StoredModel, kind: str, peaks: Floats | None, adapters: Adapters | None = None
+    ) -> None:
         self._model, self._kind = model, kind
         self._architecture = a = model.architecture
-        self._graph = graph = GraphBuilder(model, kind)
+        self._fused = kind.startswith((names.FUSED, names.PACKED))
+        self._packed = kind.startswith(names.PACKED)
+        sizes = names.fixed_sizes(*shape) if (shape := names.fixed_shape(kind)) else {}
+        self._graph = graph = GraphBuilder([model, *filter(None, [adapters])], kind, sizes)
         self._tokens = graph.input(names.TOKENS, ir.DataType.INT64, ["rows"])
         positions = graph.input(names.POSITIONS, ir.DataType.INT64, ["rows"])
         self._logit_rows = graph.input(names.LOGIT_ROWS, ir.DataType.INT64, ["outputs"])
-        self._masks = {
-            window: graph.input(names.mask(window), ir.DataType.FLOAT, [1, 1, "rows", "slots"])
-            for window in sorted({layer.window for layer in a.layers})
-        }
+        self._masks = self._declare_masks()
+        self._kept = None
+        if kind == names.RESIDENT:
+            self._kept = graph.input(names.KEPT, ir.DataType.INT64, ["capacity"])
         self._attention = (
-            PlainAttention(graph, a)
-            if kind == names.PLAIN
-            else FusedAttention(graph, a, self._masks[a.layers[0].window], cache_peaks)
+            FusedAttention(graph, a, positions, peaks if self._packed else None)
+            if self._fused
+            else PlainAttention(graph, a)
         )
         self._angles = [self._attention.angles(positions, rotary) for rotary in a.rotaries]
 
@@ -51,8 +51,8 @@ class _Decoder:
         x = graph.scale(graph.lookup("embedding", self._tokens), a.embedding_scale)
         x = graph.reshape(x, 1, -1, a.hidden)
         for layer in range(len(a.layers)):
-            x = graph.op("Add", x, self._attend(x, layer))
-            x = graph.op("Add", x, self._feed_forward(x, f"layers.{layer}."))
+            x = self._layer(x, layer)
+        self._end_layers()
         x = self._norm(graph.op("Gather", x, self._logit_rows, axis=1), "norm")
         head = head_name(self._model.tensors)
         logits = soft_cap(graph, self._linear(x, head), a.logit_softcap)
@@ -60,10 +60,43 @@ class _Decoder:
         graph.output(logits, names.LOGITS, ["outputs", self._model.tensors[head].shape[0]])
         return graph.serialize()
 
-    def _attend(self, x: ir.Value, index: int) -> ir.Value:
+    def _declare_masks(self) -> list[ir.Value]:
+        """By layer."""
+        windows, shape = (
+            [layer.window for layer in self._architecture.layers],
+            (1, 1, "rows", "slots"),
+        )
+        masks = {w: self._graph.input(names.mask(w), _FLOAT, shape) for w in sorted(set(windows))}
+        return [masks[window] for window in windows]
+
+    def _layer(self, x: ir.Value, index: int) -> ir.Value:
+        graph, a = self._graph, self._architecture
+        dtype = ir.DataType.INT8 if self._packed else _FLOAT
+        shape = (1, a.kv_heads, "capacity" if self._kept is None else "stored", a.head_dim)
+        past = [graph.input(name, dtype, shape) for name in names.cache_inputs(index)]
+        if self._kept is not None:
+            past = [graph.op("Gather", entries, self._kept, axis=2) for entries in past]
+        x, *cache = self._sublayer(2 * index, partial(self._attend, x, index, past), x, *past)
+        if self._kept is not None:
+            cache = [graph.op("Concat", *pair, axis=2) for pair in zip(past, cache, strict=True)]
+        whole = self._fused or self._kept is not None
+        shape = (1, a.kv_heads, f"present.{index}" if whole else "rows", a.head_dim)
+        outputs = names.cache_outputs(self._kind if whole else names.PLAIN, index)
+        for value, name in zip(cache, outputs, strict=True):
+            graph.output(value, name, shape, dtype)
+        return self._sublayer(2 * index + 1, partial(self._feed_forward, x, index), x)[0]
+
+    def _sublayer(self, sublayer: int, run: Callable[[], Values], *unchanged: ir.Value) -> Values:
+        """`run` gives the stream and any cache outputs; `unchanged` are those before it."""
+        return run()
+
+    def _end_layers(self) -> None:
+        pass
+
+    def _attend(self, before: ir.Value, index: int, past: Values) -> Values:
         graph, a, prefix = self._graph, self._architecture, f"layers.{index}."
         layer = a.layers[index]
-        x = self._norm(x, prefix + "attention_norm")
+        x = self._norm(before, prefix + "attention_norm")
 
         def positioned(name: str, heads: int) -> ir.Value:
             y = self._linear(x, name)
@@ -76,23 +109,25 @@ class _Decoder:
 
         q, k = positioned(prefix + "q", a.heads), positioned(prefix + "k", a.kv_heads)
         v = self._linear(x, prefix + "v")
-        mixed = self._attention.attend(index, q, k, v, self._masks[layer.window])
-        return self._norm(self._linear(mixed, prefix + "o"), prefix + "attention_out_norm")
+        mixed, *cache = self._attention.attend(index, (q, k, v), past, self._masks[index])
+        update = self._norm(self._linear(mixed, prefix + "o"), prefix + "attention_out_norm")
+        return graph.op("Add", before, update), *cache
 
-    def _feed_forward(self, x: ir.Value, prefix: str) -> ir.Value:
-        op = self._graph.op
-        x = self._norm(x, prefix + "ffn_norm")
+    def _feed_forward(self, before: ir.Value, index: int) -> Values:
+        op, prefix = self._graph.op, f"layers.{index}."
+        x = self._norm(before, prefix + "ffn_norm")
         gate = self._linear(x, prefix + "gate")
         if self._architecture.activation == "silu":
             gate = op("Mul", gate, op("Sigmoid", gate))
         else:
             gate = op("Gelu", gate, approximate="tanh")
         gated = op("Mul", gate, self._linear(x, prefix + "up"))
-        return self._norm(self._linear(gated, prefix + "down"), prefix + "ffn_out_norm")
+        update = self._norm(self._linear(gated, prefix + "down"), prefix + "ffn_out_norm")
+        return [op("Add", before, update)]
 
     def _linear(self, x: ir.Value, name: str) -> ir.Value:
         graph = self._graph
-        y = graph.product(x, name, _ACCURACY_LEVELS[self._kind])
+        y = graph.product(x, name, _INT8_ACCURACY if self._fused else 0)
         return graph.op("Add", y, graph.stored(f"{name}_bias")) if graph.has(f"{name}_bias") else y
 
     def _norm(self, x: ir.Value, name: str) -> ir.Value:
@@ -100,7 +135,7 @@ class _Decoder:
         graph = self._graph
         if not graph.has(name):
             return x
-        normalise = _normalise_within_float16 if self._kind == names.PLAIN else _normalise
+        normalise = _normalise if self._fused else _normalise_within_float16
         unit = normalise(graph, x, self._architecture.norm_epsilon)
         return graph.op("Mul", unit, graph.stored(name))
 

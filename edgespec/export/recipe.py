@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgespec.bundle import graph_names
 from edgespec.bundle.cache_modes import KV_MODES
 from edgespec.bundle.layout import MATRIX_PRECISIONS
 from edgespec.bundle.manifest import Precision
 from edgespec.errors import UsageError
-from edgespec.runtime.settings import check_choice, check_integer
+from edgespec.runtime.arguments import check_choice, check_integer
 
 _CALIBRATION_TOKENS = {"quick": 1536, "best": 6144}
+_ADAPTER_TOKENS = 32768
+_FIXED_CONTEXT, _MOST_FIXED_ROWS, _MOST_FIXED_GRAPHS = 1024, 256, 8
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,9 @@ class Recipe:
     effort: str = "quick"
     trim_vocab: int | None = None  # by default, the size that is predicted to be fastest
     calibration: Path | None = None
+    lora_drop: bool = False
+    fixed_rows: tuple[int, ...] = ()  # a graph with no free sizes is written for each
+    fixed_context: int | None = None
 
     def __post_init__(self) -> None:
         check_choice("--weights", self.weights, MATRIX_PRECISIONS)
@@ -33,6 +39,30 @@ class Recipe:
             raise UsageError("--trim-vocab trims the draft's head, so it needs --draft")
         if self.effort == "best" and self.weights != "int4":
             raise UsageError("--effort best improves 4-bit rounding, so it needs --weights int4")
+        for rows in self.fixed_rows:
+            check_integer("--fixed-rows", rows, 1, _MOST_FIXED_ROWS)
+        if len(self.fixed_rows) > _MOST_FIXED_GRAPHS:
+            raise UsageError(f"--fixed-rows takes up to {_MOST_FIXED_GRAPHS} numbers")
+        if self.fixed_context is not None:
+            check_integer("--fixed-context", self.fixed_context, 1, 1 << 20)
+            if not self.fixed_rows:
+                raise UsageError("--fixed-context sizes the fixed graphs, so it needs --fixed-rows")
+
+    def check_for_gguf(self) -> None:
+        asked = {"--lora-drop": self.lora_drop, "--fixed-rows": self.fixed_rows}
+        asked["--kv zipcache"] = self.kv == "zipcache"
+        for flag in (flag for flag, value in asked.items() if value):
+            raise UsageError(f"{flag} needs --format onnx: llama.cpp cannot use it")
+
+    def fixed_kinds(self, model_context: int) -> list[str]:
+        context = min(self.fixed_context or _FIXED_CONTEXT, model_context)
+        capacity = context + graph_names.FIXED_SPARE_SLOTS
+        return [graph_names.fixed(rows, capacity) for rows in sorted(set(self.fixed_rows))]
+
+    @property
+    def answered_tokens(self) -> int:
+        """The fewest that calibration must answer, however slow the device."""
+        return max(self.calibration_tokens, _ADAPTER_TOKENS if self.lora_drop else 0)
 
     @property
     def calibrates_weights(self) -> bool:

@@ -1,6 +1,6 @@
 """Calibrated 4-bit rounding of one layer, or of the head, from the inputs that it really gets."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,22 +36,33 @@ def rescaled(values: Floats, arrays: Arrays, name: str, rows: slice | None = Non
     return values
 
 
-def round_layer(tensors: LayerTensors, moments: dict[str, Floats]) -> Arrays:
-    """Whole matrices of second moments allow error compensation; their diagonals, only scales."""
+def round_layer(
+    tensors: LayerTensors,
+    moments: dict[str, Floats],
+    kept: Collection[str],
+    exact: Collection[str],
+    threads: int,
+) -> Arrays:
+    """Whole matrices of second moments allow error compensation; their diagonals, only scales.
+
+    The `kept` matrices need no rounding here, and the `exact` among them may not be rescaled.
+    """
     arrays = Arrays()
     for name, undone_in in _UNDONE_IN.items():
         squares = moments.pop(name)
+        if all(matrix in kept for matrix in INPUTS[name]):
+            continue
         feedback = feedback_of(squares) if squares.ndim == 2 else None
         importance = feedback.importance if feedback else squares
         weights = np.concatenate([rescaled(tensors[m], arrays, m) for m in INPUTS[name]])
         scaling = np.ones(weights.shape[1], np.float32)
-        if undone_in:
+        if undone_in and not any(part in exact for part in (undone_in, *INPUTS[name])):
             scaling = channel_scales(weights, importance)
             arrays[f"{undone_in}.rows"] = 1 / scaling
         if feedback:
             quantized = quantize_compensated(weights, feedback, scaling)
         else:
-            quantized = quantize_weighted(weights * scaling, importance / scaling**2)
+            quantized = quantize_weighted(weights * scaling, importance / scaling**2, threads)
         first = 0
         for matrix in INPUTS[name]:
             rows = slice(first, first := first + len(tensors[matrix]))
@@ -96,6 +107,8 @@ def matrix_harms(
 
     exact, harms = run({}), Arrays()
     for matrix in (matrix for matrices in INPUTS.values() for matrix in matrices):
+        if f"{matrix}.codes" not in arrays:
+            continue
         rounded = dequantize(Quantized(arrays[f"{matrix}.codes"], arrays[f"{matrix}.scales"]))
         harms[f"{matrix}.harm"] = np.array(relative_error(run({matrix: rounded}), exact))
     return harms

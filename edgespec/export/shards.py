@@ -26,6 +26,10 @@ class ShardTensor:
     shape: tuple[int, ...]
     offset: int
     nbytes: int
+    quantized_as: None = None
+
+    def read_exactly(self, first_row: int, rows: int) -> None:
+        """A safetensors checkpoint holds only floats."""
 
     def check(self, shape: tuple[int, ...]) -> None:
         if self.dtype not in _STORED_TYPES:

@@ -12,10 +12,12 @@ from edgespec.bundle.manifest import Precision, StoredModel
 from edgespec.export.calibrated import CalibratedWeights
 from edgespec.export.calibration import Calibration
 from edgespec.export.checkpoint import Checkpoint
-from edgespec.export.model_writer import write_graphs, write_model
+from edgespec.export.conversion import kept_precisions
+from edgespec.export.model_writer import write_model
 from edgespec.export.progress import Progress, by_bytes
 from edgespec.export.recipe import Recipe
 from edgespec.quant.cache import allocate_bits
+from edgespec.quant.search import Floats
 
 # Bits a weight, scales included. `best` may spend what llama.cpp's Q4_K_M does.
 _LAYER_BUDGET, _HEAD_BUDGET = 4.82, 6.56
@@ -30,13 +32,13 @@ def refine_target(
     folder: Path,
     work: Path,
     progress: Progress,
-) -> StoredModel:
-    """`rounded` is what plain rounding wrote into the folder."""
-    model = rounded
+) -> tuple[StoredModel, Floats | None]:
+    """`rounded` is what plain rounding wrote into the folder. Also returns the cache's peaks."""
+    model, peaks = rounded, None
     if recipe.calibrates_weights:
-        weights = CalibratedWeights(
-            checkpoint, work, rounds_head=recipe.weights == "int4" and recipe.effort == "quick"
-        )
+        kept, head = kept_precisions(checkpoint, recipe.weights), head_name(checkpoint.tensor_names)
+        rounds_head = recipe.weights == "int4" and recipe.effort == "quick" and head not in kept
+        weights = CalibratedWeights(checkpoint, work, rounds_head=rounds_head, kept=kept)
         weights.calibrate(
             calibration.sequences(recipe.calibration_tokens),
             partial(progress, "Calibrating the target"),
@@ -47,19 +49,19 @@ def refine_target(
         if recipe.weights == "int4":
             precisions: dict[str, Precision] = {"embedding": "int8"}
             if recipe.effort == "best":
-                precisions[head_name(checkpoint.tensor_names)] = "int8"
+                precisions[head] = "int8"
                 precisions |= most_repaying(harms, tensor_shapes(architecture))
             report = by_bytes(progress, "Writing the target")
             model = write_model(
-                weights, folder, "target", "int4", report, weights.quantize, precisions
+                weights, folder, "target", "int4", report, weights.quantize, precisions | kept
             )
-        model = write_graphs(folder, "target", model, weights.cache_peaks())
+        peaks = weights.cache_peaks()
         by_layer = [
             (harms[f"layers.{index}.keys"], harms[f"layers.{index}.values"])
             for index in range(len(architecture.layers))
         ]
         model = dataclasses.replace(model, auto_kv_bits=allocate_bits(by_layer))
-    return with_cache(model, recipe.kv) if recipe.kv else model
+    return with_cache(model, recipe.kv) if recipe.kv else model, peaks
 
 
 def most_repaying(harms: Mapping[str, float], shapes: Mapping[str, Shape]) -> dict[str, Precision]:

@@ -7,7 +7,7 @@ from edgespec.errors import EdgespecError
 from edgespec.export.settings import Settings, read_json, read_text
 
 # Several chat models end a turn with one of these and list only the end of text as a stop.
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
 
 
 def read_token_ids(tokenizer_file: Path, vocabulary: int) -> dict[str, int]:
@@ -69,7 +69,7 @@ def read_stop_tokens(
             stops += listed
     template = read_chat_template(folder) or ""
     texts = [read_special_tokens(folder).get("eos_token")]
-    texts += [text for text in _TURN_ENDS if text in template]
+    texts += [text for text in TURN_ENDS if text in template]
     stops += [ids[text] for text in texts if text in ids]
     return tuple(dict.fromkeys(stops))
 

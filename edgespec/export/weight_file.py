@@ -69,28 +69,27 @@ def place_tensors(
     chosen |= precisions
     if unfit := set(chosen.values()).difference(MATRIX_PRECISIONS):
         raise UsageError(f"weights can be {', '.join(MATRIX_PRECISIONS)}, not {min(unfit)}")
+    return place_in_order(shapes, chosen)
 
+
+def place_in_order(
+    shapes: Mapping[str, Shape], precisions: Mapping[str, Precision]
+) -> dict[str, Tensor]:
+    """Those with no precision are f32."""
     tensors, end = {}, 0
     for name, shape in shapes.items():
-        tensors[name] = _place(chosen.get(name, "f32"), shape, end)
+        tensors[name] = _place(precisions.get(name, "f32"), shape, end)
         end = _end(tensors[name])
     return tensors
 
 
 def write_weights(
     path: Path,
-    source: WeightSource,
+    read: Callable[[str, slice], NDArray[np.float32]],
     tensors: Mapping[str, Tensor],
-    progress: Progress,
     quantize: Quantizer,
-    trimmed_ids: Sequence[int],
+    progress: Progress = lambda done, total: None,
 ) -> None:
-    def read(name: str, rows: slice) -> NDArray[np.float32]:
-        if name != TRIMMED_HEAD:
-            return source.read(name, rows)
-        head = head_name(source.tensor_names)
-        return np.concatenate([source.read(head, slice(i, i + 1)) for i in trimmed_ids[rows]])
-
     done, total = 0, sum(tensor.nbytes for tensor in tensors.values())
     with path.open("wb") as file:
         for name, tensor in tensors.items():

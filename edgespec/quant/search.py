@@ -1,6 +1,5 @@
 """Chooses each block's 4-bit scale by the error that it causes, weighted by input importance."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,7 +15,7 @@ _EXTREME_LEVELS = (-8.0, -7.0, -7.35, -7.7, -8.3, -8.6, -9.0, -9.5, 7.0, 7.4)
 _SCALING_POWERS = (0.0, 0.1, 0.2, 0.3, 0.4)
 _SAMPLED_ROWS = 256
 _SLAB_ROWS = 2048  # a block of these stays in the L2 cache
-_THREADS = min(os.cpu_count() or 1, 4)  # more would only queue for the interpreter's lock
+_MOST_THREADS = 4  # more would only queue for the interpreter's lock
 _LARGEST_SCALE = float(np.finfo(np.float16).max)
 
 
@@ -41,7 +40,7 @@ def best_scales(block: Floats, importance: Floats) -> NDArray[np.float16]:
     return scales.astype(np.float16)
 
 
-def quantize_weighted(weights: Floats, importance: Floats) -> grid.Quantized:
+def quantize_weighted(weights: Floats, importance: Floats, threads: int = 1) -> grid.Quantized:
     """[rows, columns] to int4. `importance` is each input's mean square."""
     rows, columns = weights.shape
     scales = np.empty((rows, columns // BLOCK), np.float16)
@@ -55,7 +54,7 @@ def quantize_weighted(weights: Floats, importance: Floats) -> grid.Quantized:
             scales[slab, index] = found = best_scales(block, importance[inputs])
             levels[slab, inputs] = grid.nearest_levels(block, found, "int4").T
 
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
         list(pool.map(round_blocks, range(columns // BLOCK)))
     return grid.pack(levels, scales, "int4")
 

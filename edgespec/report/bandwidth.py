@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from edgespec.errors import EdgespecError
+from edgespec.runtime.arguments import check_integer
 from edgespec.runtime.backends.extension import kernel_sets
 from edgespec.runtime.device import MAX_THREADS
-from edgespec.runtime.settings import check_integer
 
 _MEBIBYTE = 1 << 20
 _BUFFER_MEBIBYTES = 512

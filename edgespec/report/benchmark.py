@@ -1,27 +1,31 @@
 """The benchmark. Every method answers each prompt in turn, so that all meet the same machine."""
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from edgespec.bundle.traffic import pass_bytes, usual_precision, weight_count
+from edgespec.bundle.kinds import Name, is_checkpoint
 from edgespec.cache import cache_folder
 from edgespec.errors import UsageError
 from edgespec.export.progress import Progress
-from edgespec.loading import is_bundle, load_parts
+from edgespec.loading import Loading, load_parts
 from edgespec.prompts import Prompt, builtin_prompts, even_sample
 from edgespec.report import figures
 from edgespec.report.bandwidth import memory_bandwidth
 from edgespec.report.engine import Timing
-from edgespec.report.memory import Loading, measure_memory
+from edgespec.report.memory import measure_memory
 from edgespec.report.passes import CONTEXT_TOKENS, ROWS, measure_passes
 from edgespec.report.peers import PeerSetup
+from edgespec.report.peers.contract import PRECISIONS
+from edgespec.report.quality.cases import encode, prompt_cases
 from edgespec.report.rivals import Rival, open_rival
 from edgespec.report.summary import Case, Series, summarize
+from edgespec.report.tradeoffs.choices import Comparison
+from edgespec.report.tradeoffs.measuring import check_comparison, measure_tradeoffs
 from edgespec.report.trials import Runner
 from edgespec.report.trimming import sweep_head_sizes
-from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.device import cpu_name
 from edgespec.runtime.parts import Parts
 
@@ -40,6 +44,7 @@ class Plan:
     against: Sequence[str] = ()
     checkpoint: str | None = None  # for the peers, where the bundle's record of it is not enough
     pass_context: int = CONTEXT_TOKENS
+    comparison: Comparison | None = None  # of early exit's settings
 
 
 @dataclass(frozen=True)
@@ -51,18 +56,18 @@ class _Contender:
 
 def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
     loading = plan.loading
-    hardware = Hardware(loading.backend, loading.provider, loading.threads)
-    parts = load_parts(
-        loading.source, loading.draft, hardware, loading.context, loading.kv, progress
-    )
+    parts = load_parts(loading, progress)
+    hardware, backend = parts.hardware, parts.target.backend.name
     with contextlib.ExitStack() as closing:
         closing.callback(parts.close)
-        runner, target = Runner(parts), parts.bundle.manifest.target
-        cases = _cases(parts, plan)
+        runner, target = Runner(parts), parts.facts
+        check_comparison(parts, plan.comparison)
+        prompts = _prompts(parts, plan)
+        cases = [_case(parts, prompt, number) for number, prompt in enumerate(prompts, 1)]
         # Nothing is tuned or warmed on the prompts that are measured.
         room = parts.target.backend.context // 2
         tuning = [
-            encode(parts, prompt)[-room:]
+            encode(parts.codec, prompt)[-room:]
             for prompt in even_sample(builtin_prompts("calibration"), _TUNING_PROMPTS)
         ]
         progress("Measuring memory", 0)
@@ -84,53 +89,55 @@ def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
         trimming = sweep_head_sizes(
             runner, cases, answers, plan.max_tokens, partial(progress, "Trimming the draft")
         )
+        asked = [prompt for prompt in prompts if prompt.messages is not None]
+        graded = (
+            prompt_cases(asked, parts.codec, runner.model.context, plan.max_tokens) if asked else []
+        )
+        tradeoffs = measure_tradeoffs(parts, loading, graded, plan.comparison, progress)
     bandwidth = max(bandwidth, memory_bandwidth(hardware.threads))
-    draft = parts.draft_model
+    draft = parts.draft_source.facts if parts.draft_source else None
+    kernels = hardware.kernels if backend == "native" else None
     return figures.Report(
-        figures.Device(cpu_name(), hardware.backend, hardware.kernels, hardware.threads, bandwidth),
+        figures.Device(cpu_name(), backend, kernels, hardware.threads, bandwidth),
         figures.Workload(
             target=target.source,
             draft=draft.source if draft else None,
-            weights=usual_precision(target),
+            weights=target.precision,
             prompts=len(cases),
             max_tokens=plan.max_tokens,
             temperature=plan.temperature or None,
-            target_bytes=pass_bytes(target),
-            target_weights=weight_count(target) + parts.vocabulary * target.architecture.hidden,
-            draft_bytes=pass_bytes(draft, runner.own_head_rows) if draft else None,
+            target_bytes=target.pass_bytes(),
+            target_weights=target.body_weights + target.vocabulary * target.hidden,
+            draft_bytes=draft.pass_bytes(runner.own_head_rows) if draft else None,
             load_seconds=load_seconds,
         ),
         summarize(
             cases,
             series,
-            target_bytes=pass_bytes(target),
+            target_bytes=target.pass_bytes(),
             bandwidth=bandwidth,
             peak_memory=peak_memory,
         ),
         pass_costs,
         trimming,
         [rival.note for rival in rivals],
+        early_exit=tradeoffs,
     )
 
 
-def encode(parts: Parts, prompt: Prompt) -> list[int]:
-    if prompt.messages is not None and parts.codec.template:
-        return parts.codec.encode_prompt(prompt.messages)
-    text = prompt.text or "\n\n".join(str(message["content"]) for message in prompt.messages or ())
-    return parts.codec.encode_prompt(text, raw=True)
-
-
-def _cases(parts: Parts, plan: Plan) -> list[Case]:
+def _prompts(parts: Parts, plan: Plan) -> Sequence[Prompt]:
     prompts, limit = plan.prompts, plan.limit
     if prompts is None:
         room, builtin = parts.target.backend.context - 2, builtin_prompts("benchmark")
-        prompts = [prompt for prompt in builtin if len(encode(parts, prompt)) <= room] or builtin
+        prompts = [
+            prompt for prompt in builtin if len(encode(parts.codec, prompt)) <= room
+        ] or builtin
         limit = _BUILTIN_LIMIT if limit is None else limit
-    return [_case(parts, prompt, n) for n, prompt in enumerate(even_sample(prompts, limit), 1)]
+    return even_sample(prompts, limit)
 
 
 def _case(parts: Parts, prompt: Prompt, number: int) -> Case:
-    tokens, context = encode(parts, prompt), parts.target.backend.context
+    tokens, context = encode(parts.codec, prompt), parts.target.backend.context
     if len(tokens) >= context:
         raise UsageError(
             f"prompt {number} has {len(tokens)} tokens, but the context holds {context}"
@@ -141,16 +148,16 @@ def _case(parts: Parts, prompt: Prompt, number: int) -> Case:
 def _peer_setup(
     plan: Plan, parts: Parts, prompts: list[list[int]], progress: Progress
 ) -> PeerSetup:
-    def origin(given: str | None, recorded: str) -> str:
-        """A checkpoint that was named is used as it is. A bundle knows only its source's name."""
-        return given if given and not is_bundle(given) else recorded
+    def origin(given: Name | None, recorded: str) -> str:
+        """A checkpoint that was named is used as it is. An export knows only its source's name."""
+        return os.fspath(given) if given and is_checkpoint(given) else recorded
 
     longest = max(*map(len, prompts), plan.pass_context) + max(plan.max_tokens, 64) + ROWS[-1]
-    draft = parts.draft_model
+    draft, precision = parts.draft_source, parts.facts.precision
     return PeerSetup(
-        target=plan.checkpoint or origin(plan.loading.source, parts.bundle.manifest.target.source),
-        draft=origin(plan.loading.draft, draft.source) if draft else None,
-        precision=usual_precision(parts.bundle.manifest.target),
+        target=plan.checkpoint or origin(plan.loading.source, parts.facts.source),
+        draft=origin(plan.loading.draft, draft.facts.source) if draft else None,
+        precision="f16" if precision == "f32" else precision if precision in PRECISIONS else "int4",
         threads=parts.hardware.threads,
         context=min(longest, parts.target.backend.context),
         stop_tokens=parts.codec.stop_tokens,

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from edgespec.report.tradeoffs.figures import Tradeoffs
+
 VERSION = 1
 ALL = "all"  # the category that sums the others up
 
@@ -103,3 +105,4 @@ class Report:
     trimming: list[TrimPoint]  # empty without a draft whose head can change
     peers: list[PeerNote]
     version: int = VERSION
+    early_exit: Tradeoffs | None = None

@@ -2,31 +2,18 @@
 
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
 from edgespec.errors import EdgespecError
-from edgespec.loading import load
+from edgespec.loading import Loading, load
 from edgespec.report.figures import ALL
 from edgespec.report.summary import Case
 from edgespec.runtime.device import peak_memory_bytes
-
-
-@dataclass(frozen=True)
-class Loading:
-    """The arguments of `edgespec.load`."""
-
-    source: str
-    draft: str | None = None
-    backend: str = "auto"
-    provider: str | None = None
-    threads: int | None = None
-    context: int | None = None
-    kv: str | None = None
 
 
 def measure_memory(
@@ -43,7 +30,7 @@ def measure_memory(
     job = {"loading": dataclasses.asdict(loading), "prompts": prompts, "max_tokens": max_tokens}
     done = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
-        input=json.dumps(job),
+        input=json.dumps(job, default=os.fspath),
         capture_output=True,
         text=True,
         check=False,

@@ -1,32 +1,23 @@
-"""A benchmark's report as one HTML page, with no script and no outside asset."""
-
-import jinja2
+"""A benchmark's report as one HTML page."""
 
 from edgespec.report import bar_plots, line_plots, sections, views
 from edgespec.report.bar_plots import speed_plot
 from edgespec.report.columns import ACCEPTANCE, ACCEPTANCE_MEANING, COLUMNS
 from edgespec.report.figures import ALL, DEFAULT, Report
-from edgespec.report.wording import printable
+from edgespec.report.templates import render
+from edgespec.report.tradeoffs.views import tradeoff_views
 
 __all__ = ["render_page", "speed_plot"]
 
 
 def render_page(report: Report) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("edgespec.report", "assets"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters["printable"] = printable
     names = dict.fromkeys(row.category for row in report.rows)
     categories = sorted(names, key=lambda name: name != ALL)
-    return environment.get_template("page.html").render(
+    return render(
+        "page.html",
         target=report.workload.target,
         default=DEFAULT,
-        plot_css=bar_plots.plot_css(),
+        tradeoffs=tradeoff_views(report.early_exit),
         headline=sections.headline(report),
         setup=sections.setup(report),
         peers=sections.peer_facts(report),

@@ -6,6 +6,7 @@ from edgespec.report import sections, views
 from edgespec.report.columns import COLUMNS
 from edgespec.report.figures import ALL, DEFAULT, Report
 from edgespec.report.printing import Table, print_facts, print_table
+from edgespec.report.tradeoffs.views import print_tradeoffs
 from edgespec.report.wording import MISSING, number
 
 _DEPTHS = 7  # the page and the JSON have them all
@@ -16,6 +17,7 @@ def print_report(report: Report, console: Console) -> None:
     """The headline comes last, where it stays in sight."""
     print_facts(console, "Benchmark", sections.setup(report))
     print_facts(console, "Peers", sections.peer_facts(report))
+    print_tradeoffs(report.early_exit, console)
     for table in (
         *sections.pass_cost_tables(report),
         sections.trimming_table(report),

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgespec.bundle.traffic import pass_bytes, trimmed_rows
 from edgespec.report.engine import Timing
 from edgespec.runtime.backends.contract import TrimsHead
 from edgespec.runtime.model import Model
@@ -25,7 +24,8 @@ class Trial(Timing):
 class Runner:
     def __init__(self, parts: Parts) -> None:
         self.parts, self.model = parts, Model(parts)
-        self.ranking = ranked_tokens(parts.tables, parts.draft_model) if parts.draft_model else []
+        draft = parts.draft_source
+        self.ranking = ranked_tokens(parts.source.tables, draft.facts) if draft else []
         self.own_head_rows = parts.draft.base_rows if parts.draft else 0
         self.can_trim = bool(
             parts.draft and self.ranking and isinstance(parts.draft.sequence.backend, TrimsHead)
@@ -63,16 +63,15 @@ class Runner:
         length = max(len(prompt) + len(result.tokens) - 1, 1)
         cache = stats.kv_bytes * (1 - len(result.tokens) / 2 / length)
         draft_bytes = 0
-        if parts.draft and parts.draft_model:
-            rows = parts.draft.head_rows if self.can_trim else trimmed_rows(parts.draft_model)
-            draft_bytes = pass_bytes(parts.draft_model, rows)
+        if parts.draft and parts.draft_source:
+            draft_bytes = parts.draft_source.facts.pass_bytes(parts.draft.head_rows)
         return Trial(
             result.tokens,
             stats.prefill_seconds,
             stats.decode_seconds,
             stats.target_passes,
             stats,
-            stats.target_passes * (pass_bytes(parts.bundle.manifest.target) + cache),
+            stats.target_passes * (parts.facts.pass_bytes() + cache),
             stats.draft_passes * draft_bytes,
             busy - busy_before if busy else None,
         )

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from statistics import median
 
-from edgespec.bundle.traffic import pass_bytes
 from edgespec.report.figures import TrimPoint
 from edgespec.report.passes import pass_seconds
 from edgespec.report.summary import Case, decoding_speed, mbsu, tokens_a_pass
@@ -22,7 +21,7 @@ def sweep_head_sizes(
     progress: Callable[[float], None],
 ) -> list[TrimPoint]:
     """Coverage is over all the `answers`. Speed is over the few cases with the shortest prompts."""
-    draft, stored = runner.parts.draft, runner.parts.draft_model
+    draft, stored = runner.parts.draft, runner.parts.draft_source
     if not (runner.can_trim and draft and stored):
         return []
     whole = len(runner.ranking)
@@ -48,10 +47,10 @@ def sweep_head_sizes(
             rows=size,
             chosen=size == own,
             coverage=_coverage(set(runner.ranking[:size]), cases, answers),
-            draft_bytes=pass_bytes(stored, size),
+            draft_bytes=stored.facts.pass_bytes(size),
             draft_pass_seconds=median(seconds[size]),
             tokens_a_pass=tokens_a_pass(trials[size]),
-            mbsu=mbsu(trials[size], pass_bytes(runner.parts.bundle.manifest.target)),
+            mbsu=mbsu(trials[size], runner.parts.facts.pass_bytes()),
             tokens_per_second=decoding_speed(trials[size]),
         )
         for size in sizes

@@ -6,6 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from edgespec.runtime.backends.contract import Logits
+from edgespec.runtime.depth import Schedule
 from edgespec.runtime.grammar import Grammar
 from edgespec.runtime.planner import Planner
 from edgespec.runtime.results import Chunk, FinishReason, Result, Stats, TokenLogprob
@@ -28,7 +29,9 @@ class Answer:
         prompt: list[int],
         settings: Settings,
         grammar: Grammar | None,
+        schedule: Schedule | None,
     ) -> None:
+        self._schedule = schedule
         self._target, self._speculation, self._settings = target, speculation, settings
         self._stop_tokens = frozenset(codec.stop_tokens)
         self._text = TextStream(codec.tokenizer, settings.stop, continuation=settings.raw)
@@ -85,7 +88,7 @@ class Answer:
     def _run_history(self) -> Logits | None:
         """Bring the cache up to date, and choose the next token. None if cancelled meanwhile."""
         history, settings, started = self._history, self._settings, perf_counter()
-        known = self._target.rewind(history[:-1])
+        known = self._target.rewind(history[:-1], self._schedule)
         if not self._chunks:
             self._cached_tokens = known
         logits = None

@@ -1,6 +1,7 @@
 """What a pass costs on this device, by rows and context, as measured on the live passes."""
 
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,9 @@ _LEAST_ROW_SHARE = 0.004
 class PassCosts:
     """A robust regression: piecewise linear in the rows, and linear in the context."""
 
-    def __init__(self) -> None:
+    def __init__(self, row_counts: Sequence[int] = ()) -> None:
+        """With `row_counts`, a pass is padded to the next of them, or split past the last."""
+        self._row_counts = row_counts
         self._readings: deque[tuple[int, int, float]] = deque(maxlen=_WINDOW)
         self._count = 0
         self._unfitted_seconds = 0.0
@@ -34,8 +37,14 @@ class PassCosts:
     def measured(self) -> bool:
         return self._count > 0
 
+    def padded(self, rows: int) -> int:
+        counts = self._row_counts
+        if counts and rows > counts[-1]:
+            return counts[-1] + self.padded(rows - counts[-1])
+        return next((count for count in counts if count >= rows), rows)
+
     def record(self, rows: int, context: int, seconds: float) -> None:
-        self._readings.append((rows, context, max(seconds, 1e-9)))
+        self._readings.append((self.padded(rows), context, max(seconds, 1e-9)))
         self._count += 1
         self._unfitted_seconds += seconds
         due = self._count < _WINDOW // 4 or self._unfitted_seconds > _REFIT_SECONDS
@@ -46,7 +55,7 @@ class PassCosts:
     def by_rows(self, context: int) -> list[float]:
         """Seconds for 1 to MAX_ROWS rows. The list is replaced, never changed."""
         if not self._table or abs(context - self._table_context) > 64:
-            rows = np.arange(1, MAX_ROWS + 1)
+            rows = np.array([self.padded(rows) for rows in range(1, MAX_ROWS + 1)])
             seconds = _terms(rows, np.full(MAX_ROWS, context)) @ self._fit
             first = max(seconds[0], 0.1 * min(reading[2] for reading in self._readings))
             steps = np.maximum(np.diff(seconds), _LEAST_ROW_SHARE * first)

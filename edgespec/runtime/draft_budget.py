@@ -1,12 +1,14 @@
 """Decides when a pass of the draft model, or catching it up on the prompt, repays its time."""
 
 from edgespec.runtime.costs import PassCosts
-from edgespec.runtime.drafters.draft_model import DraftModel
+from edgespec.runtime.drafters.scoring import Draft
 
 _UNKNOWN_AGREEMENT = 0.55
 _AGREEMENT_OF_FREE_DRAFTERS = 0.2  # a draft that does no better adds nothing
 _PRIOR_DOUBT = 4.0  # how much experience the starting estimate counts for
+_HOPEFUL_PRIOR = 1.5
 _MEMORY = 0.98  # by round. As experience fades, a draft that was dropped gets another try.
+_UNSEEN_TOKENS = 3
 _RISKED_SHARE = 0.015  # of a request's time, on a draft that has yet to prove itself
 
 
@@ -16,19 +18,25 @@ class DraftBudget:
     The budget learns how many tokens a draft pass gains for each unit of doubt.
     """
 
-    def __init__(self, draft: DraftModel) -> None:
-        self.costs = PassCosts()
+    def __init__(self, draft: Draft) -> None:
+        self.costs = PassCosts(draft.backend.row_counts)
         self._draft = draft
         agreement = _UNKNOWN_AGREEMENT if draft.agreement is None else draft.agreement
-        self._prior = 1.3 * max(agreement - _AGREEMENT_OF_FREE_DRAFTERS, 0)
+        self._prior = self._sober_prior = 1.3 * max(agreement - _AGREEMENT_OF_FREE_DRAFTERS, 0)
         self.reset()
 
     def reset(self) -> None:
         self._gained = self._doubted = 0.0
         self._forgone = 0.0
 
-    def begin(self) -> None:
+    def begin(self, *, hopeful: bool = False) -> None:
+        """A hopeful budget tries even a draft whose figures from export say that it cannot pay."""
         self._forgone = 0.0
+        self._prior = max(self._sober_prior, _HOPEFUL_PRIOR if hopeful else 0)
+
+    @property
+    def promising(self) -> bool:
+        return self._sober_prior > self._draft.relative_cost
 
     def end_round(self) -> None:
         self._gained *= _MEMORY
@@ -56,4 +64,5 @@ class DraftBudget:
             return False
         # An answer's length is unknown, but one that has gone on tends to go on.
         remaining = min(room, 40 + 3 * written)
-        return self._forgone / written * remaining > cost
+        # One round of doubt says little, so the first few count for less.
+        return self._forgone / (written + _UNSEEN_TOKENS) * remaining > cost

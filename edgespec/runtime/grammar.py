@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +20,12 @@ class GrammarFactory:
     """Indexes a model's vocabulary, which is slow, so build one a model."""
 
     def __init__(
-        self, tokenizer_json_path: str | Path, vocabulary: int, stop_tokens: Iterable[int]
+        self,
+        tokenizer: str | Path | Callable[..., Any],
+        vocabulary: int,
+        stop_tokens: Iterable[int],
     ) -> None:
+        """`tokenizer` is a tokenizer.json, or makes an LLTokenizer from that class's keywords."""
         try:
             from llguidance import LLTokenizer
         except ImportError as error:
@@ -32,19 +36,23 @@ class GrammarFactory:
         self._stop_tokens = frozenset(stop_tokens)
         if not self._stop_tokens:
             raise UsageError("json_schema needs a model that has an end token")
+        settings: dict[str, Any] = {"eos_token": sorted(self._stop_tokens)}
+        settings["slices"] = LLTokenizer.json_slices()
         try:
-            description = json.loads(Path(tokenizer_json_path).read_bytes())
+            if callable(tokenizer):
+                self._tokenizer = tokenizer(n_vocab=vocabulary, **settings)
+                return
+            description = json.loads(Path(tokenizer).read_bytes())
             description.update(truncation=None, padding=None)  # they would cut forced text
             added = [token["id"] + 1 for token in description.get("added_tokens", ())]
             self._tokenizer = LLTokenizer(
                 json.dumps(description),
                 n_vocab=max(vocabulary, len(description["model"]["vocab"]), *added),
-                eos_token=sorted(self._stop_tokens),
-                slices=LLTokenizer.json_slices(),
+                **settings,
             )
         except (OSError, ValueError, KeyError) as error:
             raise EdgespecError(
-                f"json_schema cannot use the tokenizer {tokenizer_json_path}: {error}"
+                f"json_schema cannot use this model's tokenizer: {error}"
             ) from error
 
     def json_schema(self, schema: Mapping[str, Any] | str) -> Grammar:

@@ -1,19 +1,21 @@
-"""Opens a bundle's target, draft, tables and tokenizer, ready to decode."""
+"""Opens a target, its draft, tables and tokenizer, ready to decode."""
 
+import contextlib
 from dataclasses import dataclass
 
-from edgespec.bundle.manifest import Bundle, StoredModel
-from edgespec.bundle.tables import Tables, read_tables
-from edgespec.bundle.traffic import pass_bytes, weight_count
+from edgespec.bundle.tables import Tables
 from edgespec.errors import EdgespecError
+from edgespec.runtime.arguments import check_integer
 from edgespec.runtime.backends.contract import TrimsHead
 from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.drafters.draft_model import DraftModel
-from edgespec.runtime.grammar import GrammarFactory
+from edgespec.runtime.drafters.shallow import shallow_draft
 from edgespec.runtime.sequence import CachedSequence
-from edgespec.runtime.settings import check_integer
+from edgespec.runtime.sources.bundled import Bundled
+from edgespec.runtime.sources.contract import Facts, Source
 from edgespec.runtime.speculation import Speculation
 from edgespec.runtime.text.codec import TextCodec
+from edgespec.runtime.text.tokenizer import first_difference
 
 _SMALL_MODEL_OVERHEAD = 1.25  # its attention and its many short stages weigh more
 _UNCALIBRATED_HEAD_SHARE = 0.4
@@ -21,101 +23,91 @@ _UNCALIBRATED_HEAD_SHARE = 0.4
 
 @dataclass(frozen=True)
 class Parts:
-    bundle: Bundle
+    source: Source
+    draft_source: Source | None
     hardware: Hardware
     codec: TextCodec
-    tables: Tables | None
     target: CachedSequence
-    draft_model: StoredModel | None
     speculation: Speculation
 
     @property
-    def vocabulary(self) -> int:
-        return self.bundle.manifest.target.architecture.vocabulary
+    def facts(self) -> Facts:
+        return self.source.facts
 
     @property
     def draft(self) -> DraftModel | None:
         return self.speculation.draft[0] if self.speculation.draft else None
 
-    def grammar_factory(self) -> GrammarFactory:
-        tokenizer = self.bundle.folder / self.bundle.manifest.text.tokenizer
-        return GrammarFactory(tokenizer, self.vocabulary, self.codec.stop_tokens)
-
     def close(self) -> None:
         self.target.backend.close()
         if self.draft:
-            self.draft.sequence.backend.close()
+            self.draft.backend.close()
 
 
 def open_parts(
-    bundle: Bundle,
+    source: Source,
     hardware: Hardware,
     *,
-    other_draft: Bundle | None = None,
+    other_draft: Source | None = None,
+    draft_hardware: Hardware | None = None,
     context: int | None = None,
     kv: str | None = None,
 ) -> Parts:
-    """The target of `other_draft` takes the place of the bundle's own draft."""
-    target = bundle.manifest.target
+    """`other_draft` takes the place of the source's own draft."""
     if context is not None:
-        check_integer("context", context, 1, target.architecture.context)
-    context = context or target.architecture.context
-    codec, tables = TextCodec.from_bundle(bundle), read_tables(bundle)
+        check_integer("context", context, 1, source.facts.context)
+    context = context or source.facts.context
+    codec, tables, draft_source = source.codec, source.tables, other_draft or source.draft
     if other_draft:
-        _check_same_tokens(bundle, codec, other_draft)
-    stored = other_draft.manifest.target if other_draft else bundle.manifest.draft
-    draft = None
-    if stored:
-        draft = _open_draft(bundle, other_draft or bundle, stored, hardware, context, tables)
-    sequence = CachedSequence(hardware.open(bundle, target, context, kv))
-    return Parts(bundle, hardware, codec, tables, sequence, stored, Speculation(tables, draft))
+        check_same_tokens(source, other_draft, "draft for")
+    with contextlib.ExitStack() as on_failure:
+        draft = None
+        if draft_source:
+            draft = _open_draft(source, draft_source, draft_hardware or hardware, context)
+            on_failure.callback(draft.backend.close)
+        backend = source.open(hardware, context, kv)
+        on_failure.pop_all()
+    speculation = Speculation(backend, tables, draft, shallow_draft(backend, source.depths))
+    return Parts(source, draft_source, hardware, codec, CachedSequence(backend), speculation)
 
 
-def ranked_tokens(tables: Tables | None, draft: StoredModel) -> list[int]:
+def ranked_tokens(tables: Tables | None, draft: Facts) -> list[int]:
     """The tokens that this draft has, the target's most used first."""
     if tables is None:
         return []
-    ranked: list[int] = tables.ranking[tables.ranking < draft.architecture.vocabulary].tolist()
+    ranked: list[int] = tables.ranking[tables.ranking < draft.vocabulary].tolist()
     return ranked
 
 
-def _open_draft(
-    bundle: Bundle,
-    home: Bundle,
-    stored: StoredModel,
-    hardware: Hardware,
-    context: int,
-    tables: Tables | None,
-) -> DraftModel:
-    target, learnt = bundle.manifest.target, bundle.manifest.speculation
-    backend = hardware.open(home, stored, min(context, stored.architecture.context))
-    ranked, rows = ranked_tokens(tables, stored), 0
-    if "trimmed_head" in stored.tensors:
-        rows = stored.tensors["trimmed_head"].shape[0]
-        if rows > len(ranked):
-            raise EdgespecError(f"{bundle.folder} is damaged: its trimmed head has unranked rows")
-    elif home is not bundle and isinstance(backend, TrimsHead):
+def check_same_tokens(target: Source, other: Source, relation: str) -> None:
+    if isinstance(target, Bundled) and isinstance(other, Bundled):
+        manifests = target.bundle.manifest, other.bundle.manifest
+        if len({each.files[each.text.tokenizer].sha256 for each in manifests}) == 1:
+            return
+    if (token := first_difference(target.codec.tokenizer, other.codec.tokenizer)) is not None:
+        raise EdgespecError(
+            f"{other.facts.source} cannot {relation} {target.facts.source}: "
+            f"their tokenizers differ at token {token}"
+        )
+
+
+def _open_draft(target: Source, source: Source, hardware: Hardware, context: int) -> DraftModel:
+    facts, is_own = source.facts, source is target.draft
+    ranked, rows = ranked_tokens(target.tables, facts), facts.trimmed_rows
+    if rows > len(ranked):
+        raise EdgespecError(f"{target.location} is damaged: its trimmed head has unranked rows")
+    backend = source.open(hardware, min(context, facts.context))
+    if not is_own and isinstance(backend, TrimsHead):
         rows = int(_UNCALIBRATED_HEAD_SHARE * len(ranked))
     share = max(
-        pass_bytes(stored, rows) / pass_bytes(target), weight_count(stored) / weight_count(target)
+        facts.pass_bytes(rows) / target.facts.pass_bytes(),
+        facts.body_weights / target.facts.body_weights,
     )
     return DraftModel(
         backend,
-        vocabulary=stored.architecture.vocabulary,
-        target_vocabulary=target.architecture.vocabulary,
+        vocabulary=facts.vocabulary,
+        target_vocabulary=target.facts.vocabulary,
         head_tokens=ranked[:rows],
         relative_cost=_SMALL_MODEL_OVERHEAD * share,
-        agreement=learnt.draft_agreement if learnt and home is bundle else None,
+        agreement=facts.agreement if is_own else None,
     )
-
-
-def _check_same_tokens(bundle: Bundle, codec: TextCodec, draft: Bundle) -> None:
-    if len({b.manifest.files[b.manifest.text.tokenizer].sha256 for b in (bundle, draft)}) == 1:
-        return
-    ours, theirs = codec.tokenizer, TextCodec.from_bundle(draft).tokenizer
-    for token in range(min(ours.size, theirs.size)):
-        if ours.token_bytes(token) != theirs.token_bytes(token):
-            raise EdgespecError(
-                f"{draft.manifest.target.source} cannot draft for {bundle.manifest.target.source}: "
-                f"their tokenizers differ at token {token}"
-            )

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from time import perf_counter
 
-from edgespec.runtime.backends.contract import Logits
+from edgespec.runtime.backends.contract import Backend, Logits
 from edgespec.runtime.costs import MAX_ROWS, PassCosts
 from edgespec.runtime.draft_budget import DraftBudget
 from edgespec.runtime.drafters.contract import CANDIDATES, NOTED_TOKENS
-from edgespec.runtime.drafters.draft_model import MAX_BACKLOG, DraftModel
+from edgespec.runtime.drafters.scoring import MAX_BACKLOG, Draft
 from edgespec.runtime.guessing import Guesser
 from edgespec.runtime.pace import Pace
 from edgespec.runtime.top import top_tokens
@@ -29,9 +29,10 @@ class Planner:
 
     def __init__(
         self,
+        target: Backend,
         guesser: Guesser,
         costs: PassCosts,
-        draft: tuple[DraftModel, DraftBudget] | None,
+        draft: tuple[Draft, DraftBudget] | None,
         *,
         prompt_seconds: float,
         seconds_a_prompt_row: float,
@@ -40,6 +41,12 @@ class Planner:
         self.draft_passes = 0
         self._guesser, self._costs, self._draft = guesser, costs, draft
         self._seconds_a_prompt_row, self._cancelled = seconds_a_prompt_row, cancelled
+        self._branches, self._most_rows = target.trees, min([MAX_ROWS, *target.row_counts[-1:]])
+        # A dear row may be followed by cheap ones: the next few, or the rest of a padded pass.
+        self._ahead = [
+            min(max(rows + 2, costs.padded(rows + 1) - 1), self._most_rows - 1)
+            for rows in range(self._most_rows)
+        ]
         self._pace = Pace(prompt_seconds)
         self._rounds = 0
         self._written = 1
@@ -65,6 +72,8 @@ class Planner:
             nodes, new_worth = self._best_nodes(root, position, room, prices)
             self._draft[1].record(doubt, new_worth - worth)
             worth = new_worth
+        if self._draft:
+            self._draft[0].end_proposal()
         return Tree(nodes)
 
     def learn(
@@ -102,10 +111,8 @@ class Planner:
         nodes, node, expected = [root], root, 1.0
         best_worth, best_count = expected - prices[0], 1
         waiting: list[tuple[float, int, Node, int]] = []  # (-reach, tie-break, parent, rank)
-        while len(nodes) < MAX_ROWS:
-            rows = len(nodes)
-            # A dear row may be followed by cheap ones, so look a few ahead.
-            ahead = min(rows + 2, MAX_ROWS - 1)
+        while (rows := len(nodes)) < self._most_rows:
+            ahead = self._ahead[rows]
             cheapest = min(
                 prices[rows] - prices[rows - 1],
                 (prices[ahead] - prices[rows - 1]) / (ahead - rows + 1),
@@ -122,7 +129,7 @@ class Planner:
             ranked = parent.ranked or ()
             node = parent.child(ranked[rank][1])
             node.reach = -negative_reach
-            if rank + 1 < len(ranked):
+            if rank + 1 < len(ranked) and self._branches:
                 sibling_reach = parent.reach * ranked[rank + 1][0]
                 heappush(waiting, (-sibling_reach, 2 * rows + 1, parent, rank + 1))
             nodes.append(node)
@@ -142,8 +149,10 @@ class Planner:
         """Show the draft the nodes that it has not seen, if that pays. Returns their doubt."""
         assert self._draft
         (draft, budget), position = self._draft, len(history)
-        deepest = min(room - 2, draft.sequence.backend.context - position)
+        deepest = min(room - 2, draft.backend.context - position)
         unseen = [node for node in nodes if not node.drafted and node.depth <= deepest]
+        if not draft.backend.trees:
+            unseen = _first_chain(unseen)
         backlog, seconds = draft.backlog(history), budget.seconds_by_rows(position, target)
         riding = backlog if backlog <= MAX_BACKLOG else 0
         doubt, best = 0.0, (0.0, 0, 0.0)
@@ -172,3 +181,11 @@ class Planner:
         budget.costs.record(riding + count, position, perf_counter() - started)
         self.draft_passes += 1
         return doubt
+
+
+def _first_chain(nodes: list[Node]) -> list[Node]:
+    chain = nodes[:1]
+    for node in nodes[1:]:
+        if node.parent is chain[-1]:
+            chain.append(node)
+    return chain

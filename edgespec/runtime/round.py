@@ -31,7 +31,7 @@ def decode_round(
     tree = planner.propose(history, room) if planner else Tree([root_of(history)])
 
     started = perf_counter()
-    logits = target.backend.forward(tree.tokens, tree.parents, len(tree.tokens))
+    logits = target.forward(tree.tokens, tree.parents, len(tree.tokens))
     seconds = perf_counter() - started
 
     # Each token is chosen just as plain decoding would. Guesses only decide how far one pass goes.

@@ -1,15 +1,15 @@
 """The keywords of `generate` and `stream`, checked before any work starts."""
 
-import math
-import numbers
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from edgespec.errors import UsageError
+from edgespec.runtime.arguments import check_integer, check_number
+from edgespec.runtime.early_exit import EarlyExitSetting, parse_early_exit
 
-DRAFTERS = ("draft", "suffix", "recycle")
+DRAFTERS = ("draft", "suffix", "recycle", "self")
 MAX_LOGPROBS = 20
 
 
@@ -24,7 +24,7 @@ class Keywords(TypedDict, total=False):
     repetition_penalty: float
     seed: int | None
     speculate: str
-    early_exit: None
+    early_exit: str | EarlyExitSetting | None
     json_schema: Mapping[str, Any] | str | None
     tools: Sequence[Mapping[str, Any]] | None
     logprobs: int | None
@@ -43,7 +43,7 @@ class Settings:
     repetition_penalty: float = 1.0
     seed: int | None = None
     speculate: str = "auto"
-    early_exit: None = None
+    early_exit: str | EarlyExitSetting | None = None
     json_schema: Mapping[str, Any] | str | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     logprobs: int | None = None
@@ -52,11 +52,12 @@ class Settings:
     def __post_init__(self) -> None:
         check_integer("max_tokens", self.max_tokens, 0)
         check_integer("top_k", self.top_k, 0)
-        _check_number("temperature", self.temperature, 0, 1000)
-        _check_number("top_p", self.top_p, 0, 1)
-        _check_number("min_p", self.min_p, 0, 1)
-        _check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
-        refuse_early_exit(self.early_exit)
+        check_number("temperature", self.temperature, 0, 1000)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        if parse_early_exit(self.early_exit) and "self" in self.named_drafters:
+            raise UsageError("speculate=self drafts for the full model, so it takes no early_exit")
         if self.seed is not None:
             check_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if self.logprobs is not None:
@@ -76,25 +77,3 @@ class Settings:
     @property
     def cancelled(self) -> bool:
         return self.cancel is not None and self.cancel.is_set()
-
-
-def refuse_early_exit(early_exit: object) -> None:
-    if early_exit is not None:
-        raise UsageError("early_exit must be None: this version always runs every layer")
-
-
-def check_integer(name: str, value: object, least: int, most: float = math.inf) -> None:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not whole or not least <= int(value) <= most:  # type: ignore[call-overload]
-        span = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
-        raise UsageError(f"{name} must be a whole number {span}, not {value!r}")
-
-
-def check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def _check_number(name: str, value: object, least: float, most: float) -> None:
-    if not isinstance(value, numbers.Real) or not least <= float(value) <= most:
-        raise UsageError(f"{name} must be a number from {least} to {most}, not {value!r}")

@@ -4,12 +4,14 @@ from collections.abc import Collection, Sequence
 
 from edgespec.bundle.tables import Tables
 from edgespec.errors import UsageError
+from edgespec.runtime.backends.contract import Backend
 from edgespec.runtime.chances import Chances
 from edgespec.runtime.costs import PassCosts
 from edgespec.runtime.draft_budget import DraftBudget
 from edgespec.runtime.drafters.contract import Drafter
 from edgespec.runtime.drafters.draft_model import DraftModel
 from edgespec.runtime.drafters.recycling import RecyclingDrafter
+from edgespec.runtime.drafters.scoring import Draft
 from edgespec.runtime.drafters.suffix import SuffixDrafter
 from edgespec.runtime.guessing import Guesser
 from edgespec.runtime.planner import Planner
@@ -18,13 +20,21 @@ from edgespec.runtime.settings import Settings
 
 
 class Speculation:
-    def __init__(self, tables: Tables | None, draft: DraftModel | None) -> None:
+    def __init__(
+        self,
+        target: Backend,
+        tables: Tables | None,
+        draft: DraftModel | None,
+        shallow: Draft | None,
+    ) -> None:
+        self._target = target
         self.drafters: dict[str, Drafter] = {
             "suffix": SuffixDrafter(),
             "recycle": RecyclingDrafter(tables),
         }
         self.draft = (draft, DraftBudget(draft)) if draft else None
-        self.costs = PassCosts()
+        self.shallow = (shallow, DraftBudget(shallow)) if shallow else None
+        self.costs = PassCosts(target.row_counts)
         self.chances = {
             (sampled, drafted): Chances(sampled=sampled, drafted=drafted)
             for sampled in (False, True)
@@ -34,6 +44,11 @@ class Speculation:
     def check(self, settings: Settings) -> None:
         if "draft" in settings.named_drafters and not self.draft:
             raise UsageError("speculate names the draft, but there is none: export with --draft")
+        if "self" in settings.named_drafters and not self.shallow:
+            raise UsageError(
+                "speculate=self needs a bundle that says which layers to skip, on the native or "
+                "onnx backend: export the model again"
+            )
 
     def plan(
         self,
@@ -46,20 +61,23 @@ class Speculation:
         prompt_seconds: float,
     ) -> Planner | None:
         """Start an answer. The first `known` tokens of `history` were in the cache already."""
-        if settings.speculate == "off":
+        auto = settings.speculate == "auto"
+        if settings.speculate == "off" or (auto and settings.early_exit is not None):
             return None
-        names = (
-            {"draft", *self.drafters} if settings.speculate == "auto" else settings.named_drafters
-        )
+        names = {"draft", *self.drafters} if auto else settings.named_drafters
         drafters = [drafter for name, drafter in self.drafters.items() if name in names]
         for drafter in drafters:
             drafter.read(history, known)
-        draft = self.draft if "draft" in names else None
+        draft: tuple[Draft, DraftBudget] | None = self.draft if "draft" in names else None
+        if self.shallow and not draft:  # a model of its own is far cheaper
+            worth_trying = auto and self._target.name == "native" and self.shallow[1].promising
+            draft = self.shallow if "self" in names or worth_trying else None
         if draft:
             draft[0].begin(history)
-            draft[1].begin()
+            draft[1].begin(hopeful=draft is self.shallow and not auto)
         free, drafted = (self.chances[sampler.noise is not None, d] for d in (False, True))
         return Planner(
+            self._target,
             Guesser(drafters, free, drafted, sampler, stop_tokens),
             self.costs,
             draft,
@@ -70,7 +88,7 @@ class Speculation:
 
     def reset(self) -> None:
         """Forget all about past text. The cost of a pass is the device's, so it stays."""
-        learners: list[Drafter | Chances | DraftModel | DraftBudget] = [*self.drafters.values()]
-        learners += [*self.chances.values(), *(self.draft or ())]
+        learners: list[Drafter | Chances | Draft | DraftBudget] = [*self.drafters.values()]
+        learners += [*self.chances.values(), *(self.draft or ()), *(self.shallow or ())]
         for learner in learners:
             learner.reset()

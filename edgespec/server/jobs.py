@@ -31,6 +31,7 @@ _SAMPLING = {
     "min_p": float,
     "repetition_penalty": float,
     "speculate": str,
+    "early_exit": str,
 }
 # Ignoring these would change the answer, so each is taken only at its neutral value.
 _UNSUPPORTED = {

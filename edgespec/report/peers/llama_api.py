@@ -1,10 +1,8 @@
 """The parts of llama.cpp's C API that the peer uses, through llama-cpp-python's bindings."""
 
 import ctypes
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,51 +11,19 @@ from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError
 from edgespec.report.peers.contract import PeerAbsent
-
-_ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
-_errors: deque[str] = deque(maxlen=2)
-
-
-def _keep_errors(level: int, text: bytes, _: object) -> None:
-    if level == _ERROR_LEVEL:
-        _errors.append(text.decode(errors="replace").strip())
-
-
-# llama.cpp calls it for as long as the process lives.
-_LOG = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(_keep_errors)
-
-
-def _reason() -> str:
-    reason = "; ".join(_errors) or "it gave no reason"
-    _errors.clear()
-    return reason
+from edgespec.runtime.backends import llama_library
 
 
 def library() -> Any:
-    """The bindings, with llama.cpp's log kept off the terminal."""
     try:
-        import llama_cpp
-    except (ImportError, OSError, RuntimeError) as error:  # the last two: a broken shared library
-        raise PeerAbsent(f"llama-cpp-python is not installed ({error})") from error
-    _start(llama_cpp)
-    return llama_cpp
-
-
-@cache
-def _start(llama: Any) -> None:
-    llama.llama_log_set(_LOG, None)
-    llama.llama_backend_init()
+        return llama_library.library()
+    except EdgespecError as error:
+        raise PeerAbsent(str(error)) from error
 
 
 def describe_build() -> str:
-    llama = library()
-    # Reads "CPU : SSE3 = 1 | AVX = 1 | ...", with a section for each backend.
-    entries = llama.llama_print_system_info().decode().split("|")
-    features = " ".join(entry.strip().removesuffix(" = 1") for entry in entries).strip()
-    return (
-        f"llama.cpp {llama.llama_version().decode()} in llama-cpp-python {llama.__version__}, "
-        f"built for {features.replace(' : ', ': ')}"
-    )
+    library()
+    return llama_library.describe_build()
 
 
 def quantise(source: Path, destination: Path, kind: str, threads: int) -> None:
@@ -67,7 +33,7 @@ def quantise(source: Path, destination: Path, kind: str, threads: int) -> None:
     parameters.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
     parameters.nthread = threads
     if llama.llama_model_quantize(bytes(source), bytes(destination), ctypes.byref(parameters)):
-        raise PeerAbsent(f"it cannot quantise the model to {kind}: {_reason()}")
+        raise PeerAbsent(f"it cannot quantise the model to {kind}: {llama_library.reason()}")
 
 
 @dataclass(frozen=True)
@@ -84,12 +50,10 @@ class Weights:
 
     def __init__(self, path: Path) -> None:
         self._llama = library()
-        parameters = self._llama.llama_model_default_params()
-        parameters.n_gpu_layers = 0
-        parameters.use_extra_bufts = True  # repack the weights for this CPU
-        self.handle = self._llama.llama_model_load_from_file(bytes(path), parameters)
-        if not self.handle:
-            raise PeerAbsent(f"it cannot load {path}: {_reason()}")
+        try:
+            self.handle = llama_library.load_model(path)
+        except EdgespecError as error:
+            raise PeerAbsent(str(error)) from error
         vocabulary = self._llama.llama_model_get_vocab(self.handle)
         self.vocabulary: int = self._llama.llama_vocab_n_tokens(vocabulary)
         self._contexts: dict[tuple[Attention, int, int], Context] = {}
@@ -124,7 +88,7 @@ class Context:
         parameters.offload_kqv = parameters.op_offload = False
         self._handle = llama.llama_init_from_model(weights.handle, parameters)
         if not self._handle:
-            raise PeerAbsent(f"it cannot run the model with {attention}: {_reason()}")
+            raise PeerAbsent(f"it cannot run the model with {attention}: {llama_library.reason()}")
         self._vocabulary = weights.vocabulary
         self._memory = llama.llama_get_memory(self._handle)
         # With no positions or sequence ids, a batch continues sequence 0.
@@ -143,7 +107,9 @@ class Context:
         self._wanted[: count - rows] = 0
         self._wanted[count - rows : count] = 1
         if self._llama.llama_decode(self._open_handle(), self._batch):
-            raise EdgespecError(f"llama.cpp failed on a pass of {count} tokens: {_reason()}")
+            raise EdgespecError(
+                f"llama.cpp failed on a pass of {count} tokens: {llama_library.reason()}"
+            )
         self.tokens += tokens
         logits = self._llama.llama_get_logits(self._handle)
         return np.ctypeslib.as_array(logits, (rows, self._vocabulary))

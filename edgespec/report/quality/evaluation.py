@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgespec.bundle.manifest import Bundle
-from edgespec.bundle.traffic import pass_bytes
 from edgespec.cache import cache_folder
 from edgespec.export.checkpoint import Checkpoint
 from edgespec.export.progress import Progress, silent
-from edgespec.loading import load_parts
+from edgespec.loading import Loading, load_parts
 from edgespec.prompts import Prompt
-from edgespec.report.memory import Loading
 from edgespec.report.peers import PeerSetup
 from edgespec.report.quality import figures
 from edgespec.report.quality.cases import Case, prompt_cases
@@ -28,9 +26,13 @@ from edgespec.report.quality.reference import (
 )
 from edgespec.report.quality.store import Record, Store
 from edgespec.report.quality.tasks import greedy_reply, score_tasks
+from edgespec.report.tradeoffs.choices import Comparison
+from edgespec.report.tradeoffs.measuring import check_comparison, measure_tradeoffs
 from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.model import Model
 from edgespec.runtime.parts import Parts
+from edgespec.runtime.sources.bundled import Bundled
+from edgespec.runtime.sources.contract import Source
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Plan:
     max_tokens: int = 256
     recall_tokens: int | None = None  # None is the default, or what the context allows
     against: Sequence[Quantisation] = ()
+    comparison: Comparison | None = None  # of early exit's settings
 
 
 @dataclass(frozen=True)
@@ -59,19 +62,18 @@ class _Exam:
 
 def run_evaluation(plan: Plan, progress: Progress = silent) -> figures.Report:
     loading = plan.loading
-    hardware = Hardware(loading.backend, loading.provider, loading.threads)
     named = None if plan.reference is None else open_reference(plan.reference)
-    parts = load_parts(
-        loading.source, loading.draft, hardware, loading.context, loading.kv, progress
-    )
+    parts = load_parts(loading, progress)
+    hardware = parts.hardware
     with contextlib.ExitStack() as closing:
         model = closing.enter_context(Model(parts))
-        origin = named or source_checkpoint(loading.source, parts.bundle)
-        check_same_tokens(parts.bundle, origin)
+        check_comparison(parts, plan.comparison)
+        origin = named or source_checkpoint(loading.source, parts.source)
+        check_same_tokens(parts.source, origin)
         checkpoint = origin if isinstance(origin, Checkpoint) else None
         if plan.against and not checkpoint:
-            checkpoint = source_checkpoint(loading.source, parts.bundle)
-            check_same_tokens(parts.bundle, checkpoint)
+            checkpoint = source_checkpoint(loading.source, parts.source)
+            check_same_tokens(parts.source, checkpoint)
         shape = (origin.manifest.target if isinstance(origin, Bundle) else origin).architecture
         context = min(model.context, shape.context)
         recall = recall_cases(parts.codec, context, plan.recall_tokens)
@@ -81,9 +83,11 @@ def run_evaluation(plan: Plan, progress: Progress = silent) -> figures.Report:
         # Whichever backend is judged, the reference runs on the same one.
         usual = hardware if hardware.backend == "native" else Hardware(threads=loading.threads)
         store = Store(cache_folder() / "eval", reference, usual.backend)
-        records = reference_records(cases, store, reference, parts.bundle, usual, progress)
+        records = reference_records(cases, store, reference, parts, usual, progress)
         exam = _Exam(cases, records, store)
         measured, tasks = _measure_model(model, parts, exam, progress)
+        asked = cases[: len(plan.prompts)]
+        tradeoffs = measure_tradeoffs(parts, loading, asked, plan.comparison, progress)
     peers = [
         _measure_peer(quantisation, checkpoint, exam, hardware.threads, progress)
         for quantisation in plan.against
@@ -93,12 +97,13 @@ def run_evaluation(plan: Plan, progress: Progress = silent) -> figures.Report:
     recall_tokens = max((len(case.prompt) for case in recall), default=0)
     return figures.Report(
         figures.Workload(
-            hardware.backend, loading.kv, len(plan.prompts), plan.max_tokens, recall_tokens
+            model.backend, loading.kv, len(plan.prompts), plan.max_tokens, recall_tokens
         ),
         measured,
-        _contender(reference, records[exam.longest].kv_bytes_per_token, {}),
+        _contender(Bundled(reference), records[exam.longest].kv_bytes_per_token, {}),
         peers,
         tasks,
+        early_exit=tradeoffs,
     )
 
 
@@ -113,7 +118,7 @@ def _measure_model(
             answered.append((case, greedy_reply(model, case), record.reply))
         progress("Running the model", len(scores) / len(exam.cases))
     divergence = by_kind_of_text(exam.cases, scores)
-    return _contender(parts.bundle, kv_bytes[exam.longest], divergence), score_tasks(answered)
+    return _contender(parts.source, kv_bytes[exam.longest], divergence), score_tasks(answered)
 
 
 def _measure_peer(
@@ -144,8 +149,9 @@ def _measure_peer(
 
 
 def _contender(
-    bundle: Bundle, kv_bytes: float, divergence: dict[str, figures.Divergence]
+    source: Source, kv_bytes: float, divergence: dict[str, figures.Divergence]
 ) -> figures.Contender:
-    target = bundle.manifest.target
-    file_bytes = bundle.manifest.files[target.weights].size
-    return figures.Contender(target.source, file_bytes, pass_bytes(target), kv_bytes, divergence)
+    facts = source.facts
+    return figures.Contender(
+        facts.source, facts.file_bytes, facts.pass_bytes(), kv_bytes, divergence
+    )

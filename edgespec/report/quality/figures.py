@@ -1,6 +1,12 @@
 """What an evaluation reports. The JSON file is these classes, field for field."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from edgespec.report.tradeoffs.figures import Tradeoffs
 
 VERSION = 1
 
@@ -67,3 +73,4 @@ class Report:
     peers: list[Contender]
     tasks: list[TaskScore]
     version: int = VERSION
+    early_exit: Tradeoffs | None = None

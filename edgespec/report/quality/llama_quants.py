@@ -12,8 +12,8 @@ from edgespec.report.peers.llama_api import Attention, Context, Weights, library
 from edgespec.report.quality.cases import shared_length
 from edgespec.report.quality.figures import Contender, Divergence
 from edgespec.report.quality.forcing import Reader
+from edgespec.runtime.arguments import check_choice
 from edgespec.runtime.backends.contract import Logits
-from edgespec.runtime.settings import check_choice
 
 _ENGINE = "llama.cpp"
 # Those that llama.cpp makes without an importance matrix.

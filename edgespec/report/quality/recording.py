@@ -1,6 +1,5 @@
 """Runs the reference on the cases that the store lacks."""
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import BinaryIO
 
@@ -14,7 +13,8 @@ from edgespec.report.quality.tasks import greedy_reply
 from edgespec.runtime.backends.contract import Backend, Logits
 from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.model import Model
-from edgespec.runtime.parts import open_parts
+from edgespec.runtime.parts import Parts, open_parts
+from edgespec.runtime.sources.bundled import Bundled
 
 _STAGE = "Running the reference"
 
@@ -23,7 +23,7 @@ def reference_records(
     cases: Sequence[Case],
     store: Store,
     reference: Bundle,
-    evaluated: Bundle,
+    evaluated: Parts,
     hardware: Hardware,
     progress: Progress,
 ) -> list[Record]:
@@ -34,7 +34,9 @@ def reference_records(
         progress(_STAGE, 0)
         context = max(len(case.prompt) + case.max_tokens for case in cases)
         draft = _borrowed_draft(evaluated) if hardware.backend == "native" else None
-        parts = open_parts(reference, hardware, other_draft=draft, context=context, kv="f16")
+        parts = open_parts(
+            Bundled(reference), hardware, other_draft=draft, context=context, kv="f16"
+        )
         with Model(parts) as model:
             reader = SequenceReader(parts.target)
             for done, i in enumerate(missing, 1):
@@ -61,10 +63,7 @@ def _write(file: BinaryIO, passes: Iterable[Logits]) -> None:
         write_logits(file, logits)
 
 
-def _borrowed_draft(bundle: Bundle) -> Bundle | None:
+def _borrowed_draft(parts: Parts) -> Bundled | None:
     """The evaluated bundle's draft, with its whole head. It speeds answers and changes none."""
-    if (draft := bundle.manifest.draft) is None:
-        return None
-    tensors = {name: tensor for name, tensor in draft.tensors.items() if name != "trimmed_head"}
-    whole = dataclasses.replace(draft, tensors=tensors)
-    return Bundle(bundle.folder, dataclasses.replace(bundle.manifest, target=whole, draft=None))
+    draft = parts.draft_source
+    return draft.untrimmed() if isinstance(draft, Bundled) else None

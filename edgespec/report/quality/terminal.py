@@ -1,33 +1,56 @@
-"""An evaluation's report, as tables on a console."""
+"""An evaluation's report, as tables on a console or in a page."""
+
+from collections.abc import Iterator
 
 from rich.console import Console
 
-from edgespec.report.printing import Table, print_facts, print_table
+from edgespec.report.printing import Facts, Table, print_facts, print_table
 from edgespec.report.quality.figures import Contender, Divergence, Estimate, Report, TaskScore
+from edgespec.report.templates import render
+from edgespec.report.tradeoffs.views import print_tradeoffs, tradeoff_views
 
 
 def print_report(report: Report, console: Console) -> None:
+    print_facts(console, "Quality, with 95% intervals", _setup(report))
+    for table in _tables(report):
+        print_table(console, table)
+    print_tradeoffs(report.early_exit, console)
+
+
+def render_page(report: Report) -> str:
+    return render(
+        "quality.html",
+        target=report.model.name,
+        setup=_setup(report),
+        tables=list(_tables(report)),
+        tradeoffs=tradeoff_views(report.early_exit),
+    )
+
+
+def _setup(report: Report) -> Facts:
     work = report.workload
-    facts = [
+    return [
         ("Model", f"{report.model.name}, {work.backend} backend, KV {work.kv or 'as exported'}"),
         ("Reference", f"{report.reference.name}, KV f16"),
         ("Prompts", f"{work.prompts}, with answers of up to {work.max_tokens} tokens"),
         ("Recall", f"over {work.recall_tokens:,} tokens" if work.recall_tokens else "skipped"),
         *((peer.name, f"absent: {peer.absent}") for peer in report.peers if peer.absent),
     ]
-    print_facts(console, "Quality, with 95% intervals", facts)
+
+
+def _tables(report: Report) -> Iterator[Table]:
     peers = [(peer.name, peer) for peer in report.peers if not peer.absent]
     measured = [("model", report.model), *peers]
     for kind, ours in report.model.divergence.items():
         rows = [[name, *_divergence_cells(each.divergence[kind])] for name, each in measured]
         rows.append(["reference", "", "", "", f"{ours.reference_perplexity:.3f}"])
         headings = ("", "Mean KL", "99th pct", "Same top token, %", "Perplexity")
-        print_table(console, Table(f"{kind.capitalize()}: {ours.tokens:,} tokens", headings, rows))
+        yield Table(f"{kind.capitalize()}: {ours.tokens:,} tokens", headings, rows)
     headings = ("", "Prompts", "Model", "Reference", "Cut short")
-    print_table(console, Table("Tasks, %", headings, [_task_row(task) for task in report.tasks]))
+    yield Table("Tasks, %", headings, [_task_row(task) for task in report.tasks])
     sized = [*measured, ("reference", report.reference)]
     rows = [[name, *_size_cells(each)] for name, each in sized]
-    print_table(console, Table("Bytes", ("", "File", "Weights a token", "KV a token"), rows))
+    yield Table("Bytes", ("", "File", "Weights a token", "KV a token"), rows)
 
 
 def _divergence_cells(divergence: Divergence) -> list[str]:

@@ -1,12 +1,24 @@
 """What the decoding round needs from an engine."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+Steps = NDArray[np.uint8]  # [rows, sublayers] of Step
+
+
+class Step(IntEnum):
+    """What a row does at a sublayer. One that does not run it reads and stores nothing of it."""
+
+    RUN = 0
+    REFRESH = 1  # runs it, and notes what the adapter would have missed
+    SKIP = 2
+    ADAPT = 3  # adds the adapter's estimate instead
+    CARRY = 4  # adds that, and a share of the miss that it takes over from its parent
 
 
 class Backend(Protocol):
@@ -15,6 +27,8 @@ class Backend(Protocol):
     name: str
     context: int  # the most positions that one sequence may hold
     prompt_rows: int  # the best number of prompt tokens for one pass
+    trees: bool  # whether branches share a pass; if not, each costs one of its own
+    row_counts: tuple[int, ...]  # ascending, if a pass is padded to one of a few sizes
 
     @property
     def length(self) -> int:
@@ -50,3 +64,19 @@ class TrimsHead(Protocol):
 
     def trim_head(self, keep: int, tokens: Sequence[int]) -> None:
         """Keep the trimmed head's first rows and add these tokens'. No rows is the whole head."""
+
+
+@runtime_checkable
+class SkipsLayers(Protocol):
+    """A backend that can leave sublayers out. It rewinds no later than the first token that did."""
+
+    def prepare_skipping(self) -> None:
+        """Load what skipping needs, or raise the reason why it cannot be done."""
+
+    def forward(
+        self,
+        tokens: Sequence[int],
+        parents: Sequence[int],
+        outputs: int,
+        steps: Steps | None = None,
+    ) -> Logits: ...

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from time import perf_counter
 
 import numpy as np
+from numpy.typing import NDArray
 
 import edgespec._native as _native
-from edgespec.bundle.manifest import BITS, Bundle, StoredModel
+from edgespec.bundle.manifest import BITS, Adapters, Bundle, StoredModel
 from edgespec.bundle.reading import read_tensor
 from edgespec.errors import EdgespecError
-from edgespec.runtime.backends.contract import Logits
+from edgespec.runtime.backends.contract import Logits, Steps
 
 _PANEL_ROWS = 32
 _SALIENT_SHARE = 0.1  # gives ZipCache about the bytes of `auto`
@@ -19,6 +20,8 @@ _SLAB_BYTES = 2 << 20  # read and packed at a time, so that the weights are in m
 class NativeBackend:
     name = "native"
     prompt_rows = 32  # enough to hide the weights' reading, few enough for the L2 cache
+    trees = True
+    row_counts: tuple[int, ...] = ()
 
     def __init__(
         self, bundle: Bundle, model: StoredModel, *, pool: _native.Pool, kernels: str, context: int
@@ -26,8 +29,12 @@ class NativeBackend:
         self.context = context
         self.busy_seconds = 0.0  # inside the extension; the rest of a round is Python's
         self._vocabulary = self._head_rows = model.architecture.vocabulary
+        adapters = (
+            bundle.manifest.adapters if model.weights == bundle.manifest.target.weights else None
+        )
+        self._unloaded = (bundle, adapters) if adapters else None
         try:
-            self._decoder = _native.Decoder(pool, kernels, _shape(model, context))
+            self._decoder = _native.Decoder(pool, kernels, _shape(model, adapters, context))
             for name in model.tensors:
                 if name != "trimmed_head":  # `trim_head` takes its rows from the whole head
                     self._load(bundle, model, name)
@@ -44,13 +51,33 @@ class NativeBackend:
     def kv_bytes(self) -> int:
         return self._decoder.kv_bytes
 
-    def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
+    def prepare_skipping(self) -> None:
+        if self._unloaded:
+            for name in self._unloaded[1].tensors:
+                self._load(*self._unloaded, name)
+            self._unloaded = None
+
+    def forward(
+        self,
+        tokens: Sequence[int],
+        parents: Sequence[int],
+        outputs: int,
+        steps: Steps | None = None,
+        stream: NDArray[np.float32] | None = None,
+    ) -> Logits:
+        """A `stream`, [rows, hidden], takes the embeddings' place, and is updated in place."""
         logits = np.empty((outputs, self._head_rows), np.float32)
         silent, started = len(tokens) - outputs, perf_counter()
         for start in range(0, len(tokens), _native.MAX_ROWS):
             end = start + _native.MAX_ROWS
             rows = logits[max(start - silent, 0) : max(end - silent, 0)]
-            self._decoder.forward(tokens[start:end], parents[start:end], rows)
+            self._decoder.forward(
+                tokens[start:end],
+                parents[start:end],
+                rows,
+                None if steps is None else steps[start:end],
+                None if stream is None else stream[start:end],
+            )
         self.busy_seconds += perf_counter() - started
         return logits
 
@@ -72,7 +99,7 @@ class NativeBackend:
     def close(self) -> None:
         vars(self).pop("_decoder", None)
 
-    def _load(self, bundle: Bundle, model: StoredModel, name: str) -> None:
+    def _load(self, bundle: Bundle, model: StoredModel | Adapters, name: str) -> None:
         tensor = model.tensors[name]
         if len(tensor.shape) == 1:
             self._decoder.set_vector(name, read_tensor(bundle, model, name)[0])
@@ -85,7 +112,7 @@ class NativeBackend:
             self._decoder.set_rows(name, first, values.view(np.uint8).ravel(), halves.ravel())
 
 
-def _shape(model: StoredModel, context: int) -> _native.Shape:
+def _shape(model: StoredModel, adapters: Adapters | None, context: int) -> _native.Shape:
     architecture, shape = model.architecture, _native.Shape()
     for field in (
         *("hidden", "ffn", "heads", "kv_heads", "head_dim", "vocabulary", "norm_epsilon"),
@@ -93,6 +120,7 @@ def _shape(model: StoredModel, context: int) -> _native.Shape:
     ):
         setattr(shape, field, getattr(architecture, field))
     shape.context = context
+    shape.adapter_rank = adapters.rank if adapters else 0
     shape.salient_share = _SALIENT_SHARE if model.zipcache else 0
     shape.gelu = architecture.activation == "gelu_tanh"
     shape.rotaries = [_native.Rotary(r.frequencies, r.scale) for r in architecture.rotaries]
@@ -102,7 +130,7 @@ def _shape(model: StoredModel, context: int) -> _native.Shape:
     ]
     shape.matrix_bits = {
         name: BITS[tensor.precision]
-        for name, tensor in model.tensors.items()
+        for name, tensor in (model.tensors | (adapters.tensors if adapters else {})).items()
         if len(tensor.shape) == 2
     }
     return shape

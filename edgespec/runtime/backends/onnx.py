@@ -1,8 +1,9 @@
 """The backend that runs a bundle's ONNX graphs through ONNX Runtime."""
 
 import contextlib
-import functools
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,25 +12,25 @@ from edgespec.bundle.layout import head_name
 from edgespec.bundle.manifest import Bundle, StoredModel
 from edgespec.errors import EdgespecError
 from edgespec.runtime.backends import onnx_providers as providers
-from edgespec.runtime.backends.contract import Backend, Logits
-from edgespec.runtime.backends.onnx_graphs import cpu_graph
-from edgespec.runtime.backends.onnx_passes import Cache, FusedPass, Pass, PlainPass, Rows
-from edgespec.runtime.backends.onnx_tree import PendingTree
+from edgespec.runtime.backends.contract import Logits, Steps
+from edgespec.runtime.backends.onnx_agreement import check_agreement, check_once
+from edgespec.runtime.backends.onnx_cache import HostCache
+from edgespec.runtime.backends.onnx_gated import GatedPass
+from edgespec.runtime.backends.onnx_graphs import choose_graph, fixed_shapes
+from edgespec.runtime.backends.onnx_passes import FusedPass, Pass, PlainPass, Rows
+from edgespec.runtime.backends.onnx_resident import ResidentPass
+from edgespec.runtime.backends.pending import PendingTree
 
 _PASS_ROWS = 256  # bounds the attention scores that one pass holds
-_PROBE_ROWS = 40  # some providers go wrong only from 32 rows up
-# Of the logits' spread. Float16 arithmetic costs a few thousandths; a wrong mask, several tenths.
-_PROBE_TOLERANCE = 0.05
+
+_log = logging.getLogger("edgespec")
 
 
 class OnnxBackend:
-    """A `Backend`. A provider other than the CPU is first checked against the CPU.
-
-    `graph` picks a kind of graph. Left out, providers other than the CPU take the plain one, since
-    their fused attention is absent, float16 only, or wrong for a tree.
-    """
+    """A `Backend`. A provider other than the CPU is first checked against the CPU."""
 
     name = "onnx"
+    trees = True
 
     def __init__(
         self,
@@ -41,35 +42,25 @@ class OnnxBackend:
         provider: str | None = None,
         graph: str | None = None,
     ) -> None:
-        chosen = providers.find_provider(provider)
-        on_cpu = chosen.name == providers.CPU.name
-        self.graph = graph or (cpu_graph(model) if on_cpu else names.PLAIN)
-        if self.graph not in model.graphs:
-            raise EdgespecError(f"{bundle.folder} has no {self.graph} ONNX graph of {model.source}")
-        self.context = context
-        self.prompt_rows = chosen.fixed_rows or _PASS_ROWS
-        self.provider = chosen.name
-        self.placement: dict[str, int] = {}  # provider -> nodes; empty when all are on the CPU
-        self._path = bundle.folder / model.graphs[self.graph]
+        """`graph` picks a kind of graph, in place of the one that suits the provider."""
+        self._bundle, self._model, self._threads = bundle, model, threads
+        self._provider = chosen = providers.find_provider(provider)
+        self.provider, self.graph = chosen.name, graph or choose_graph(model, chosen)
+        self.context, self._capacity = context, 0
+        self.row_counts: tuple[int, ...] = (chosen.fixed_rows,) if chosen.fixed_rows else ()
+        if self.graph == names.FIXED:
+            self.row_counts, self._capacity = fixed_shapes(model)
+            self.context = min(context, self._capacity - names.FIXED_SPARE_SLOTS)
+        self.prompt_rows = self.row_counts[-1] if self.row_counts else _PASS_ROWS
         self._vocabulary = model.architecture.vocabulary
         self._head_rows = model.tensors[head_name(model.tensors)].shape[0]
         self._windows = {layer.window for layer in model.architecture.layers}
         self._tree = PendingTree(0)
-        self._cache = Cache(model.architecture, self.graph)
-
-        open_session = functools.partial(providers.open_session, self._path, chosen, threads)
-        self._pass: Pass | None = (
-            PlainPass(open_session, self._cache, chosen.fixed_rows)
-            if self.graph == names.PLAIN
-            else FusedPass(open_session(), self._cache)
-        )
-        if not on_cpu:
-            self.placement = providers.node_placement(self._pass.session, chosen)
-            reference = OnnxBackend(
-                bundle, model, threads=threads, context=context, graph=self.graph
-            )
-            with contextlib.closing(reference):
-                check_agreement(self, reference, self._vocabulary, chosen.name)
+        self._pass: Pass | None = self._open_pass()
+        self.placement: dict[str, int] = {}  # provider -> nodes; empty when all are on the CPU
+        self.logit_error = 0.0  # against the CPU's, as a share of their spread
+        if chosen.name != providers.CPU.name:
+            self._check_provider(self._pass.session)
 
     @property
     def length(self) -> int:
@@ -77,31 +68,58 @@ class OnnxBackend:
 
     @property
     def kv_bytes(self) -> int:
-        return self.length * self._cache.slot_bytes
+        return self._pass.kv_bytes(self.length) if self._pass else 0
 
-    def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
-        if self._pass is None:
-            raise EdgespecError("the model is closed")
+    def prepare_skipping(self) -> None:
+        """The gated graph takes the place of the usual one, so the weights are loaded once."""
+        if isinstance(self._running, GatedPass):
+            return
+        if self.provider != providers.CPU.name:
+            raise EdgespecError(
+                f"{self.provider} cannot skip layers: use the native backend, or the cpu provider"
+            )
+        kind = names.gated(self.graph)
+        if not isinstance(self._pass, FusedPass) or kind not in self._model.graphs:
+            raise EdgespecError(
+                f"{self._bundle.folder} has no ONNX graph that can skip layers: "
+                "export it again, or use the native backend"
+            )
+        manifest, cache, self._pass = self._bundle.manifest, self._pass.cache, None
+        adapted = manifest.early_exit.order if manifest.early_exit and manifest.adapters else ()
+        try:
+            self._pass = GatedPass(self._session(kind), cache, self._model.architecture, adapted)
+        finally:
+            self._pass = self._pass or FusedPass(self._session(self.graph), cache)
+
+    def forward(
+        self,
+        tokens: Sequence[int],
+        parents: Sequence[int],
+        outputs: int,
+        steps: Steps | None = None,
+    ) -> Logits:
+        running = self._running
         if len(tokens) != len(parents) or not 0 <= outputs <= len(tokens):
             raise ValueError("each token needs a parent, and outputs cannot outnumber tokens")
+        if steps is not None and not isinstance(running, GatedPass):
+            raise ValueError("skipping was not prepared")
         if not all(0 <= token < self._vocabulary for token in tokens):
             raise EdgespecError(f"token ids must be from 0 to {self._vocabulary - 1}")
-        tree, first = self._tree, len(self._tree)
+        tree, first, silent = self._tree, len(self._tree), len(tokens) - outputs
         logits = np.empty((outputs, self._head_rows), np.float32)
         tree.extend(parents, self.context)
-        first_output = len(tree) - outputs
         try:
-            for start in range(first, len(tree), self.prompt_rows):
-                stop = min(start + self.prompt_rows, len(tree))
+            for start, stop in _passes(len(tokens), self.prompt_rows, steps):
                 rows = Rows(
-                    tokens=np.array(tokens[start - first : stop - first], np.int64),
-                    positions=np.array(tree.positions[start:stop], np.int64),
-                    first_slot=tree.committed + start,
-                    masks={names.mask(w): tree.mask(start, stop, w) for w in self._windows},
+                    tokens=np.array(tokens[start:stop], np.int64),
+                    positions=np.array(tree.positions[first + start : first + stop], np.int64),
+                    first_slot=tree.committed + first + start,
+                    masks={w: tree.mask(first + start, first + stop, w) for w in self._windows},
+                    parent_slots=[tree.committed + parent for parent in parents[start:stop]],
+                    steps=None if steps is None else steps[start],
                 )
-                wanted = slice(max(start - first_output, 0), max(stop - first_output, 0))
-                with providers.explained(f"{self.provider} failed to run {self._path}"):
-                    self._pass.run(rows, logits[wanted])
+                with providers.explained(f"{self.provider} failed to run {self._model.source}"):
+                    running.run(rows, logits[max(start - silent, 0) : max(stop - silent, 0)])
         except BaseException:
             tree.shorten(first)
             raise
@@ -110,12 +128,11 @@ class OnnxBackend:
     def commit(self, path: Sequence[int]) -> None:
         if not self._tree.is_chain(path):
             raise ValueError("the path is not a chain of pending nodes")
-        self._cache.gather(self.length, [self.length + node for node in path])
+        self._running.keep(self.length, [self.length + node for node in path])
         self._tree = PendingTree(self.length + len(path))
 
     def truncate(self, length: int) -> int:
-        # Windowed layers keep every entry too, so any length can be reached.
-        self._tree = PendingTree(max(min(length, self.length), 0))
+        self._tree = PendingTree(self._running.reachable(max(min(length, self.length), 0)))
         return self.length
 
     def end_prompt(self) -> None:
@@ -124,30 +141,57 @@ class OnnxBackend:
     def close(self) -> None:
         self._pass = None
         self._tree = PendingTree(0)
-        self._cache.release()
+
+    @property
+    def _running(self) -> Pass:
+        if self._pass is None:
+            raise EdgespecError("the model is closed")
+        return self._pass
+
+    def _open_pass(self) -> Pass:
+        architecture = self._model.architecture
+        if self.graph == names.RESIDENT:
+            device = self._provider.device or "cpu"
+            return ResidentPass(self._session(self.graph), architecture, device)
+        cache = HostCache(architecture, self.graph)
+        if self.graph in (names.FUSED, names.PACKED):
+            return FusedPass(self._session(self.graph), cache)
+
+        def open_session(rows: int, capacity: int) -> Any:
+            if self.graph == names.FIXED:
+                return self._session(names.fixed(rows, capacity))
+            return self._session(self.graph, names.fixed_sizes(rows, capacity) if rows else None)
+
+        return PlainPass(open_session, cache, self.row_counts, self._capacity)
+
+    def _session(self, kind: str, sizes: dict[str, int] | None = None) -> Any:
+        folder, model = self._bundle.folder, self._model
+        if kind not in model.graphs:
+            raise EdgespecError(f"{folder} has no {kind} ONNX graph of {model.source}")
+        path = folder / model.graphs[kind]
+        return providers.open_session(path, self._provider, self._threads, sizes)
+
+    def _check_provider(self, session: Any) -> None:
+        bundle, model = self._bundle, self._model
+        self.placement = providers.node_placement(session, self._provider)
+
+        def check() -> float:
+            reference = OnnxBackend(
+                bundle, model, threads=self._threads, context=self.context, graph=names.PLAIN
+            )
+            with contextlib.closing(reference):
+                error = check_agreement(self, reference, self._vocabulary, self.provider)
+            _log.warning("%s: %s", model.source, providers.describe(self.placement, error))
+            return error
+
+        files = [bundle.manifest.files[name] for name in (model.weights, *model.graphs.values())]
+        setting = (self.graph, self.context, self.placement, providers.identity(self._provider))
+        self.logit_error = check_once((files, setting), check)
 
 
-def check_agreement(backend: Backend, reference: Backend, vocabulary: int, name: str) -> None:
-    """Refuse a backend whose logits differ from the reference's on a prompt, a tree or a token."""
-    actual, expected = _probe(backend, vocabulary), _probe(reference, vocabulary)
-    error, spread = (actual - expected).std(axis=1), expected.std(axis=1)
-    if not (error <= _PROBE_TOLERANCE * spread).all():
-        raise EdgespecError(
-            f"{name} gives wrong logits for this model: they differ from the CPU's by "
-            f"{error.max():.3g}, where their spread is {spread.mean():.3g}"
-        )
-
-
-def _probe(backend: Backend, vocabulary: int) -> Logits:
-    tokens = [(7919 * index + 13) % vocabulary for index in range(_PROBE_ROWS)]
-    prompt = min(_PROBE_ROWS, backend.context - 3)
-    logits = [backend.forward(tokens[:1], [-1], 1)]
-    backend.commit([])
-    if prompt > 0:
-        logits.append(backend.forward(tokens[:prompt], range(-1, prompt - 1), prompt))
-        backend.commit(range(prompt))
-        logits.append(backend.forward(tokens[:5], [-1, -1, 0, 1, 3], 5))
-        backend.commit([1, 3])
-        logits.append(backend.forward(tokens[:1], [-1], 1))
-    backend.truncate(0)
-    return np.concatenate(logits)
+def _passes(rows: int, most: int, steps: Steps | None) -> Iterator[tuple[int, int]]:
+    """The rows of one pass must share their steps."""
+    changes = [] if steps is None else (steps[1:] != steps[:-1]).any(axis=1).nonzero()[0] + 1
+    for first, end in zip([0, *changes], [*changes, rows], strict=True):
+        for start in range(first, end, most):
+            yield start, min(start + most, int(end))

@@ -1,9 +1,29 @@
-"""Which of a model's graphs ONNX Runtime's CPU provider runs."""
+"""Which of a model's graphs each provider runs."""
 
 from edgespec.bundle import graph_names as names
 from edgespec.bundle.manifest import StoredModel
+from edgespec.errors import EdgespecError
+from edgespec.runtime.backends.onnx_providers import CPU, Provider
 
 PACKING_SINCE = (1, 27)
+
+
+def choose_graph(model: StoredModel, provider: Provider) -> str:
+    """Away from the CPU, fused attention is absent, float16 only, or wrong for a tree."""
+    if provider.name == CPU.name:
+        return cpu_graph(model)
+    if provider.device:
+        return names.RESIDENT if names.RESIDENT in model.graphs else names.PLAIN
+    return names.FIXED if any(map(names.fixed_shape, model.graphs)) else names.PLAIN
+
+
+def fixed_shapes(model: StoredModel) -> tuple[tuple[int, ...], int]:
+    """The row counts of the model's fixed graphs, and the capacity that they share."""
+    shapes = sorted(filter(None, map(names.fixed_shape, model.graphs)))
+    capacities = {capacity for _, capacity in shapes}
+    if len(capacities) != 1 or min(capacities) <= names.FIXED_SPARE_SLOTS:
+        raise EdgespecError(f"{model.source} has no usable fixed graphs: export with --fixed-rows")
+    return tuple(rows for rows, _ in shapes), min(capacities)
 
 
 def cpu_graph(model: StoredModel) -> str:

@@ -1,4 +1,4 @@
-"""Runs one pass of each kind of graph, over a KV cache that grows with use."""
+"""Runs one pass of the graphs whose cache is in host memory."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,56 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle import graph_names as names
-from edgespec.bundle.manifest import Architecture
-from edgespec.runtime.backends.contract import Logits
-
-_CAPACITY_STEP = 256
-
-
-class Cache:
-    def __init__(self, architecture: Architecture, graph: str) -> None:
-        a, dtype = architecture, np.int8 if graph == names.PACKED else np.float32
-        # [layers, key or value, 1, kv_heads, capacity, head_dim]
-        self.entries: NDArray[Any] = np.zeros(
-            (len(a.layers), 2, 1, a.kv_heads, 0, a.head_dim), dtype
-        )
-        self.slot_bytes = len(a.layers) * 2 * a.kv_heads * a.head_dim * self.entries.itemsize
-
-    @property
-    def capacity(self) -> int:
-        return int(self.entries.shape[4])
-
-    def reserve(self, slots: int, spare: float) -> bool:
-        """Make room for `slots`. If that moves the entries, add a `spare` share and say so."""
-        if slots <= self.capacity:
-            return False
-        wanted = max(slots, int(self.capacity * (1 + spare)))
-        old = self.entries
-        capacity = wanted + -wanted % _CAPACITY_STEP
-        self.entries = np.zeros((*old.shape[:4], capacity, old.shape[5]), old.dtype)
-        self.entries[..., : old.shape[4], :] = old
-        return True
-
-    def release(self) -> None:
-        self.entries = self.entries[..., :0, :].copy()
-
-    def gather(self, start: int, slots: Sequence[int]) -> None:
-        """Move these slots, which ascend from `start` or later, to lie together from `start`."""
-        settled = sum(slot == place for place, slot in enumerate(slots, start))
-        if settled < len(slots):
-            moved = self.entries[..., slots[settled:], :]
-            self.entries[..., start + settled : start + len(slots), :] = moved
-
-    def inputs(self) -> dict[str, NDArray[Any]]:
-        return {
-            name: self.entries[layer, side]
-            for layer in range(len(self.entries))
-            for side, name in enumerate(names.cache_inputs(layer))
-        }
-
-    def output_names(self, kind: str) -> list[str]:
-        layers = range(len(self.entries))
-        return [name for layer in layers for name in names.cache_outputs(kind, layer)]
+from edgespec.runtime.backends.contract import Logits, Steps
+from edgespec.runtime.backends.onnx_cache import CAPACITY_STEP, HostCache
 
 
 @dataclass(frozen=True)
@@ -67,7 +19,18 @@ class Rows:
     tokens: NDArray[np.int64]
     positions: NDArray[np.int64]
     first_slot: int
-    masks: Mapping[str, NDArray[np.float32]]  # input name -> [rows, first_slot + rows]
+    masks: Mapping[int, NDArray[np.float32]]  # window -> [rows, first_slot + rows]
+    parent_slots: Sequence[int]
+    steps: Steps | None  # [sublayers], which all of them share
+
+    def inputs(self, outputs: int, padded: int = 0) -> dict[str, NDArray[Any]]:
+        count = len(self.tokens)
+        padding = np.zeros(max(padded - count, 0), np.int64)
+        return {
+            names.TOKENS: np.concatenate([self.tokens, padding]),
+            names.POSITIONS: np.concatenate([self.positions, padding]),
+            names.LOGIT_ROWS: np.arange(count - outputs, count, dtype=np.int64).clip(0),
+        }
 
 
 class Pass(Protocol):
@@ -76,76 +39,119 @@ class Pass(Protocol):
     def run(self, rows: Rows, logits: Logits) -> None:
         """Fill `logits`, which may be empty, for the last of the rows."""
 
+    def keep(self, start: int, slots: Sequence[int]) -> None:
+        """These slots, which ascend from `start` or later, now lie together from `start`."""
 
-class FusedPass:
+    def reachable(self, length: int) -> int:
+        """How near to `length` a rewind can come."""
+
+    def kv_bytes(self, length: int) -> int: ...
+
+
+class _OnHost:
+    def __init__(self, cache: HostCache) -> None:
+        self.cache = cache
+
+    def keep(self, start: int, slots: Sequence[int]) -> None:
+        for layer in range(len(self.cache.layers)):
+            self.cache.gather(layer, start, slots)
+
+    def reachable(self, length: int) -> int:
+        return length  # windowed layers keep every entry too
+
+    def kv_bytes(self, length: int) -> int:
+        return length * len(self.cache.layers) * self.cache.entry_bytes
+
+
+class FusedPass(_OnHost):
     """The graph appends to the cache in place, through buffers that stay bound between passes."""
 
-    def __init__(self, session: Any, cache: Cache) -> None:
-        self.session, self._cache = session, cache
-        self._binding = session.io_binding()
+    def __init__(self, session: Any, cache: HostCache) -> None:
+        super().__init__(cache)
+        self.session, self._binding = session, session.io_binding()
+        self._bound = [-1] * len(cache.layers)  # capacities
 
     def run(self, rows: Rows, logits: Logits) -> None:
-        binding, count = self._binding, len(rows.tokens)
-        if self._cache.reserve(rows.first_slot + count, spare=0.5):
-            outputs = self._cache.output_names(names.FUSED)
-            for (name, entries), output in zip(self._cache.inputs().items(), outputs, strict=True):
-                binding.bind_input(name, *_buffer(entries))
-                binding.bind_output(output, *_buffer(entries))
-        inputs = {name: mask[None, None] for name, mask in rows.masks.items()} | {
-            names.TOKENS: rows.tokens,
-            names.POSITIONS: rows.positions,
-            names.LOGIT_ROWS: np.arange(count - len(logits), count, dtype=np.int64),
-        }
+        self._reserve([rows.first_slot + len(rows.tokens)] * len(self._bound))
+        masks = {names.mask(window): mask[None, None] for window, mask in rows.masks.items()}
+        self._execute(masks | rows.inputs(len(logits)), {names.LOGITS: logits})
+
+    def _reserve(self, slots_by_layer: Sequence[int]) -> None:
+        for layer, slots in enumerate(slots_by_layer):
+            if slots > self._bound[layer]:
+                self.cache.reserve(layer, slots, spare=0.5)
+                self._bound[layer] = self.cache.capacity(layer)
+                inputs, outputs = names.cache_inputs(layer), names.cache_outputs(names.FUSED, layer)
+                for entries, old, new in zip(
+                    self.cache.layers[layer], inputs, outputs, strict=True
+                ):
+                    self._binding.bind_input(old, *_buffer(entries))
+                    self._binding.bind_output(new, *_buffer(entries))
+
+    def _execute(
+        self, inputs: Mapping[str, NDArray[Any]], outputs: Mapping[str, NDArray[Any]]
+    ) -> None:
         for name, array in inputs.items():
-            binding.bind_input(name, *_buffer(array))
-        binding.bind_output(names.LOGITS, *_buffer(logits))
-        self.session.run_with_iobinding(binding)
+            self._binding.bind_input(name, *_buffer(array))
+        for name, array in outputs.items():
+            self._binding.bind_output(name, *_buffer(array))
+        self.session.run_with_iobinding(self._binding)
 
 
-class PlainPass:
+class PlainPass(_OnHost):
     """The graph reads the cache's whole capacity, and its new entries are copied in afterwards."""
 
     def __init__(
-        self, open_session: Callable[[Mapping[str, int]], Any], cache: Cache, fixed_rows: int | None
+        self,
+        open_session: Callable[[int, int], Any],
+        cache: HostCache,
+        row_counts: Sequence[int],
+        fixed_capacity: int,
     ) -> None:
-        self._open_session, self._cache, self._fixed_rows = open_session, cache, fixed_rows
-        self._outputs = [names.LOGITS, *cache.output_names(names.PLAIN)]
-        cache.reserve(1, spare=0)
-        self._open()
+        """With `row_counts`, a session is opened for each of them and each capacity."""
+        super().__init__(cache)
+        self._open_session, self._row_counts = open_session, row_counts
+        self._fixed_capacity, self._layers = fixed_capacity, range(len(cache.layers))
+        self._outputs = [names.LOGITS]
+        for layer in self._layers:
+            self._outputs += names.cache_outputs(names.PLAIN, layer)
+            cache.reserve(layer, 1, spare=0, step=fixed_capacity or CAPACITY_STEP)
+        self._sessions: dict[int, Any] = {}
+        self._compiled_capacity = 0
+        self.session = self._session_for(row_counts[0] if row_counts else 0)
 
     def run(self, rows: Rows, logits: Logits) -> None:
-        cache, count, first = self._cache, len(rows.tokens), rows.first_slot
-        # Spare slots slow every pass, but with fixed shapes each growth is a compilation.
-        cache.reserve(first + count, spare=1 if self._fixed_rows else 0)
-        if self._fixed_rows and self._compiled_capacity != cache.capacity:
-            self._open()
-        padded = self._fixed_rows or count
-        # Some providers cannot make an empty tensor.
-        outputs = self._fixed_rows or max(len(logits), 1)
+        cache, count, first = self.cache, len(rows.tokens), rows.first_slot
+        if first + count > self._fixed_capacity > 0:
+            raise ValueError(f"the tree overruns the {self._fixed_capacity} slots of a fixed cache")
+        for layer in self._layers:
+            # Spare slots slow every pass, but with fixed shapes each growth is a compilation.
+            cache.reserve(layer, first + count, spare=1 if self._row_counts else 0)
+        fixed, capacity = next((n for n in self._row_counts if n >= count), 0), cache.capacity(0)
+        padded = fixed or count
+        outputs = fixed or max(len(logits), 1)  # some providers cannot make an empty tensor
 
-        inputs: dict[str, NDArray[Any]] = {
-            names.TOKENS: np.pad(rows.tokens, (0, padded - count)),
-            names.POSITIONS: np.pad(rows.positions, (0, padded - count)),
-            names.LOGIT_ROWS: np.arange(count - outputs, count, dtype=np.int64).clip(0),
-        }
-        for name, mask in rows.masks.items():
-            spread = np.full((padded, cache.capacity + padded), names.HIDDEN, np.float32)
+        inputs = rows.inputs(outputs, padded)
+        for window, mask in rows.masks.items():
+            spread = np.full((padded, capacity + padded), names.HIDDEN, np.float32)
             spread[:count, :first] = mask[:, :first]
-            spread[:count, cache.capacity : cache.capacity + count] = mask[:, first:]
-            inputs[name] = spread[None, None]
-        cached = cache.inputs()
-        scores, *new_entries = self.session.run(self._outputs, inputs | cached)
+            spread[:count, capacity : capacity + count] = mask[:, first:]
+            inputs[names.mask(window)] = spread[None, None]
+        cached: dict[str, NDArray[Any]] = {}
+        for layer in self._layers:
+            cached.update(zip(names.cache_inputs(layer), cache.layers[layer], strict=True))
+        scores, *new_entries = self._session_for(fixed).run(self._outputs, inputs | cached)
         for entries, new in zip(cached.values(), new_entries, strict=True):
             entries[:, :, first : first + count] = new[:, :, :count]
         logits[...] = scores[outputs - len(logits) :]
 
-    def _open(self) -> None:
-        rows, capacity = self._fixed_rows, self._cache.capacity
-        sizes = {}
-        if rows:
-            sizes = {"rows": rows, "outputs": rows, "capacity": capacity, "slots": capacity + rows}
-        self.session = self._open_session(sizes)
-        self._compiled_capacity = capacity
+    def _session_for(self, rows: int) -> Any:
+        if rows and self._compiled_capacity != self.cache.capacity(0):
+            self._sessions, self.session = {}, None
+            self._compiled_capacity = self.cache.capacity(0)
+        if rows not in self._sessions:
+            self.session = self._sessions[rows] = self._open_session(rows, self._compiled_capacity)
+        return self._sessions[rows]
 
 
 def _buffer(array: NDArray[Any]) -> tuple[str, int, type, tuple[int, ...], int]:

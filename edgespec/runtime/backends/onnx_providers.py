@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.metadata
 import importlib.util
 import platform
 from collections import Counter
@@ -23,6 +24,7 @@ class Provider:
     plugin: str | None = None  # the module of a package that adds it to any ONNX Runtime
     options: Mapping[str, str] = field(default_factory=dict)
     fixed_rows: int | None = None  # it compiles for fixed shapes, so every pass has this many rows
+    device: str | None = None  # IO binding's name for its memory, where that is not the host's
     memory_patterns: bool = True
     wants_original_graph: bool = False  # it has its own optimiser, which our fusions would hinder
     threads_option: str | None = None  # it has its own thread pool
@@ -34,12 +36,16 @@ _SIMULATED_HTP = {"soc_model": "60", "htp_arch": "73"} if platform.machine() == 
 
 PROVIDERS: Mapping[str, Provider] = {
     "cpu": CPU,
-    "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu"),
-    "directml": Provider("DmlExecutionProvider", "onnxruntime-directml", memory_patterns=False),
+    "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu", device="cuda"),
+    "directml": Provider(
+        "DmlExecutionProvider", "onnxruntime-directml", device="dml", memory_patterns=False
+    ),
     "coreml": Provider(
         "CoreMLExecutionProvider", "onnxruntime on macOS", options={"ModelFormat": "MLProgram"}
     ),
-    "webgpu": Provider("WebGpuExecutionProvider", "onnxruntime-ep-webgpu", "onnxruntime_ep_webgpu"),
+    "webgpu": Provider(
+        "WebGpuExecutionProvider", "onnxruntime-ep-webgpu", "onnxruntime_ep_webgpu", device="webgpu"
+    ),
     "openvino": Provider(
         "OpenVINOExecutionProvider", "onnxruntime-openvino", wants_original_graph=True
     ),
@@ -155,6 +161,18 @@ def node_placement(session: Any, provider: Provider) -> dict[str, int]:
             "CPU: the provider has no device here, or does not support these weights"
         )
     return dict(Counter(owner for owner, _ in nodes))
+
+
+def describe(placement: Mapping[str, int], logit_error: float) -> str:
+    total = sum(placement.values())
+    shares = ", ".join(f"{nodes} of {total} nodes on {name}" for name, nodes in placement.items())
+    return f"{shares}; logits within {logit_error:.2%} of the CPU's"
+
+
+def identity(provider: Provider) -> object:
+    """What a check of its results holds for."""
+    plugin = importlib.metadata.version(provider.source) if _has_plugin(provider) else None
+    return provider, plugin, onnxruntime().__version__, platform.node(), platform.release()
 
 
 def _has_plugin(provider: Provider) -> bool:

@@ -6,19 +6,19 @@ from edgespec.bundle.cache_modes import with_cache
 from edgespec.bundle.graph_names import PACKED
 from edgespec.bundle.manifest import Bundle, StoredModel
 from edgespec.errors import EdgespecError, UsageError
+from edgespec.runtime.arguments import check_choice, check_integer
 from edgespec.runtime.backends.contract import Backend
 from edgespec.runtime.backends.extension import chosen_kernels, why_not_native
 from edgespec.runtime.backends.onnx_graphs import PACKING_SINCE
 from edgespec.runtime.device import MAX_THREADS, default_threads, starting_on_performance_cpus
-from edgespec.runtime.settings import check_choice, check_integer
 
-BACKENDS = ("auto", "native", "onnx")
+BACKENDS = ("auto", "native", "onnx", "gguf")
 
 _log = logging.getLogger("edgespec")
 
 
 class Hardware:
-    """A backend and its threads, which a target and its draft share."""
+    """The backend for bundles and its threads, which a target and its draft may share."""
 
     def __init__(
         self, backend: str = "auto", provider: str | None = None, threads: int | None = None
@@ -30,10 +30,11 @@ class Hardware:
             raise UsageError("provider must be a name, such as 'cpu' or 'cuda'")
         if backend == "native" and provider not in (None, "cpu"):
             raise UsageError(f"the native backend runs on the CPU, not on {provider!r}")
+        self.requested, self._not_native = backend, None
         if backend == "auto":
             backend = "native" if provider in (None, "cpu") else "onnx"
             if backend == "native" and (reason := why_not_native()):
-                _log.warning("running on ONNX Runtime, which is slower, because %s", reason)
+                self._not_native = reason
                 backend = "onnx"
         self.backend, self.provider = backend, provider
         self.threads = threads or default_threads()
@@ -57,6 +58,13 @@ class Hardware:
             return NativeBackend(
                 bundle, model, pool=self._pool, kernels=self.kernels, context=context
             )
+        if self.backend == "gguf":
+            raise UsageError(
+                f"{bundle.folder} is a bundle: for the gguf backend, export with --format gguf"
+            )
+        if reason := self._not_native:
+            self._not_native = None  # said once
+            _log.warning("running on ONNX Runtime, which is slower, because %s", reason)
         from edgespec.runtime.backends.onnx import OnnxBackend
 
         if kv in ("int4", "zipcache"):

@@ -8,7 +8,6 @@ from edgespec.runtime.sequence import CachedSequence
 from edgespec.runtime.top import top_tokens
 from edgespec.runtime.tree import Node
 
-MAX_BACKLOG = 8  # unseen tokens that may ride along with a tree's pass
 _MAX_ADDED_ROWS = 4096
 
 
@@ -24,9 +23,8 @@ class DraftModel:
         agreement: float | None,
     ) -> None:
         """`head_tokens` are the trimmed head's rows, or none for the whole head."""
-        self.sequence = CachedSequence(backend)
-        self.relative_cost = relative_cost  # of a pass, against the target's
-        self.agreement = agreement  # with the target, where export measured it
+        self.backend, self.sequence = backend, CachedSequence(backend)
+        self.relative_cost, self.agreement = relative_cost, agreement
         self._vocabulary, self._target_vocabulary = vocabulary, target_vocabulary
         self._slots: dict[Node, int] = {}  # the nodes in the backend's pending tree
         self._backlog: list[int] = []  # the pending chain that leads up to their root
@@ -39,7 +37,7 @@ class DraftModel:
     def set_head(self, tokens: Sequence[int]) -> None:
         """VocabTrim (Goel et al., 2025): score only these tokens, and those that are added."""
         self._head, self._in_head, self.base_rows = list(tokens), set(tokens), len(tokens)
-        if isinstance(backend := self.sequence.backend, TrimsHead):
+        if isinstance(backend := self.backend, TrimsHead):
             backend.trim_head(0, self._head)
 
     def begin(self, history: Sequence[int]) -> None:
@@ -52,7 +50,7 @@ class DraftModel:
     def add_to_head(self, tokens: Sequence[int]) -> None:
         if not self._head or self._in_head.issuperset(tokens):
             return
-        if isinstance(backend := self.sequence.backend, TrimsHead):
+        if isinstance(backend := self.backend, TrimsHead):
             new = sorted(t for t in set(tokens) - self._in_head if t < self._vocabulary)
             backend.trim_head(len(self._head), new)
             self._head += new
@@ -65,7 +63,6 @@ class DraftModel:
         self.sequence.extend(self._known(history[len(self.sequence.tokens) : -1]), 0, stop)
 
     def score(self, history: Sequence[int], nodes: Sequence[Node]) -> list[Evidence]:
-        """Each node's parent is earlier in `nodes`, or was scored before in this round."""
         slots, tokens = self._slots, []
         if not slots:
             tokens = self._known(history[len(self.sequence.tokens) : -1])
@@ -75,7 +72,7 @@ class DraftModel:
             parents.append(slots[node.parent] if node.parent else len(self._backlog) - 1)
             slots[node] = len(self._backlog) + len(slots)
         tokens += self._known([node.token for node in nodes])
-        logits = self.sequence.backend.forward(tokens, parents, len(nodes))
+        logits = self.backend.forward(tokens, parents, len(nodes))
         if head := self._head:
             columns, logprobs = top_tokens(logits, CANDIDATES)
             guesses = [[head[column] for column in row] for row in columns]
@@ -83,8 +80,10 @@ class DraftModel:
             guesses, logprobs = top_tokens(logits[:, : self._target_vocabulary], CANDIDATES)
         return [from_logprobs("draft", *row) for row in zip(guesses, logprobs, strict=True)]
 
+    def end_proposal(self) -> None:
+        """Its cache is its own."""
+
     def accept(self, path: Sequence[Node]) -> None:
-        """End the round, and keep what was scored of the path that the target took."""
         if slots := self._slots:
             kept = [node for node in path if node in slots]
             self.sequence.commit(
@@ -99,7 +98,7 @@ class DraftModel:
         self._drop_added_rows()
 
     def _drop_added_rows(self) -> None:
-        if self._head and isinstance(backend := self.sequence.backend, TrimsHead):
+        if self._head and isinstance(backend := self.backend, TrimsHead):
             backend.trim_head(self.base_rows, [])
             self._in_head.difference_update(self._head[self.base_rows :])
             del self._head[self.base_rows :]

@@ -54,6 +54,14 @@ def check_unicode(text: str) -> None:
         ) from None
 
 
+def first_difference(ours: Tokenizer, theirs: Tokenizer) -> int | None:
+    """The first id that the two spell differently. Padding, which spells nothing, is no matter."""
+    pairs = (
+        (ours.token_bytes(id), theirs.token_bytes(id)) for id in range(min(ours.size, theirs.size))
+    )
+    return next((id for id, (a, b) in enumerate(pairs) if a and b and a != b), None)
+
+
 def as_opening(piece: bytes, decoded_alone: str) -> bytes:
     """A token's bytes at the start of a text, where SentencePiece drops the leading space."""
     spaces = len(piece) - len(piece.lstrip(b" "))

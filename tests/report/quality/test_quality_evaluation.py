@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 import edgespec
 from edgespec.cli.eval import evaluate
 from edgespec.errors import EdgespecError, UsageError
+from edgespec.loading import Loading
 from edgespec.prompts import Prompt
-from edgespec.report.memory import Loading
 from edgespec.report.quality import recording
 from edgespec.report.quality.cases import Case, prompt_cases
 from edgespec.report.quality.divergence import compare

@@ -15,8 +15,8 @@ def report_page(bundle: Path, free: int, prompts: int, tokens: int, progress: Pr
     check_room("The report", model + max(model, buffer_mebibytes() << 20), free)
 
     # Imported late, so that the app starts sooner.
+    from edgespec.loading import Loading
     from edgespec.report.benchmark import Plan, run_benchmark
-    from edgespec.report.memory import Loading
     from edgespec.report.page import render_page
 
     loading = Loading(str(bundle), backend="native", context=context_of(manifest))

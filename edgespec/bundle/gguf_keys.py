@@ -1,0 +1,18 @@
+"""What edgespec adds to the GGUF files that it writes. `docs/gguf.md` is the reference."""
+
+VERSION = 1
+TARGET_NAME, DRAFT_NAME, TRIMMED_NAME = "target.gguf", "draft.gguf", "draft-trimmed.gguf"
+
+FORMAT = "edgespec.version"
+# In the target. Files lie in its own folder.
+TABLES = "edgespec.tables"
+DRAFT = "edgespec.draft"
+TRIMMED_DRAFT = "edgespec.trimmed_draft"
+AGREEMENT = "edgespec.draft_agreement"
+CACHE = "edgespec.kv"
+
+# The trimmed draft claims an architecture that llama.cpp does not know, so that stock builds
+# refuse it. It takes embeddings, not token ids.
+TRIMMED_ARCHITECTURE = "edgespec-trimmed"
+REAL_ARCHITECTURE = "edgespec.architecture"
+EMBEDDING_SCALE = "edgespec.embedding_scale"

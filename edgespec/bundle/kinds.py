@@ -1,0 +1,52 @@
+"""Tells the kinds of stored model apart, by what lies at a path."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from edgespec.bundle.gguf_header import MAGIC
+from edgespec.bundle.gguf_keys import TARGET_NAME
+from edgespec.bundle.manifest import MANIFEST_NAME
+from edgespec.errors import UsageError
+
+Name = str | os.PathLike[str]
+_UNUSABLE = (OSError, RuntimeError, ValueError)  # such a name may still be a Hugging Face id
+
+
+def is_bundle(source: Name) -> bool:
+    with contextlib.suppress(*_UNUSABLE):
+        # A bundle that has lost its manifest should be reported as that.
+        return any((_path(source) / name).exists() for name in (MANIFEST_NAME, "target.data"))
+    return False
+
+
+def gguf_path(source: Name) -> Path | None:
+    """A file that claims to be GGUF, or the target in a folder of ours."""
+    with contextlib.suppress(*_UNUSABLE):
+        if (path := _path(source)).is_dir():
+            return path / TARGET_NAME if (path / TARGET_NAME).exists() else None
+        if path.suffix.lower() == ".gguf":
+            return path
+        if path.is_file():
+            with path.open("rb") as file:
+                return path if file.read(len(MAGIC)) == MAGIC else None
+    return None
+
+
+def is_optimum_folder(source: Name) -> bool:
+    with contextlib.suppress(*_UNUSABLE):
+        folder = _path(source)
+        is_checkpoint = any(folder.glob("*.safetensors"))
+        return any(folder.glob("*.onnx")) and not is_checkpoint and not is_bundle(source)
+    return False
+
+
+def is_checkpoint(source: Name) -> bool:
+    """A folder of safetensors, or a Hugging Face id: whatever is none of the others."""
+    return not (is_bundle(source) or gguf_path(source) or is_optimum_folder(source))
+
+
+def _path(source: Name) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"a model is a path or a Hugging Face id, not {source!r}")
+    return Path(source).expanduser()

@@ -1,0 +1,41 @@
+"""`export --format gguf`: a finished bundle's very weights, as GGUF files."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from edgespec.bundle import gguf_keys as keys
+from edgespec.bundle.manifest import Bundle
+from edgespec.bundle.traffic import trimmed_rows
+from edgespec.export.checkpoint import Checkpoint
+from edgespec.export.gguf_model import write_stored, write_trimmed
+from edgespec.export.progress import Progress
+
+_STAGE = "Writing GGUF"
+
+
+def write_gguf_folder(
+    bundle: Bundle,
+    target: Checkpoint,
+    draft: Checkpoint | None,
+    kv: str | None,
+    folder: Path,
+    progress: Progress,
+) -> None:
+    manifest, extra = bundle.manifest, dict[str, Any]({keys.CACHE: kv} if kv else {})
+    progress(_STAGE, 0)
+    if learnt := manifest.speculation:
+        extra[keys.TABLES] = learnt.tables
+        shutil.copyfile(bundle.folder / learnt.tables, folder / learnt.tables)
+        if learnt.draft_agreement is not None:
+            extra[keys.AGREEMENT] = float(learnt.draft_agreement)
+    if draft and manifest.draft:
+        extra[keys.DRAFT] = keys.DRAFT_NAME
+        write_stored(folder / keys.DRAFT_NAME, draft, bundle, manifest.draft, {})
+        if trimmed_rows(manifest.draft):
+            extra[keys.TRIMMED_DRAFT] = keys.TRIMMED_NAME
+            write_trimmed(folder / keys.TRIMMED_NAME, draft, bundle, manifest.draft)
+    write_stored(folder / keys.TARGET_NAME, target, bundle, manifest.target, extra)
+    if (licences := bundle.folder / "licences").is_dir():
+        shutil.copytree(licences, folder / licences.name)
+    progress(_STAGE, 1)

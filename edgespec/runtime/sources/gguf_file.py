@@ -1,0 +1,165 @@
+"""Any GGUF file that llama.cpp runs. One that edgespec wrote also names its draft and tables."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.bundle import gguf_keys as keys
+from edgespec.bundle.gguf_header import GgufHeader, read_header
+from edgespec.bundle.tables import Tables, read_tables_file
+from edgespec.errors import EdgespecError, UsageError
+from edgespec.runtime.backends.contract import Backend
+from edgespec.runtime.backends.gguf import CACHE_TYPES, SPARE_CELLS, gpu_layers, open_gguf
+from edgespec.runtime.backends.llama_context import LlamaSettings
+from edgespec.runtime.backends.opening import Hardware
+from edgespec.runtime.grammar import GrammarFactory
+from edgespec.runtime.sources.contract import Facts
+from edgespec.runtime.text.codec import TextCodec
+from edgespec.runtime.text.llama_tokenizer import LlamaTokenizer
+from edgespec.runtime.text.template import ChatTemplate
+
+_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+_PRECISIONS = {"F32": "f32", "F16": "f16", "BF16": "f16", "Q8_0": "int8", "Q4_0": "int4"}
+
+_log = logging.getLogger("edgespec")
+
+
+class GgufFile:
+    depths = None
+
+    def __init__(self, path: Path, trimmed: Path | None = None) -> None:
+        """`trimmed` is a copy of this model with a trimmed head, which then runs in its place."""
+        self.location, self._header = path, read_header(path)
+        if (version := self._header.get(keys.FORMAT, int, 0)) > keys.VERSION:
+            raise EdgespecError(f"{path} has edgespec's version {version}; upgrade edgespec")
+        if self._header.get("general.architecture", str) == keys.TRIMMED_ARCHITECTURE:
+            raise UsageError(f"{path} is only a part of a draft: name its folder")
+        self.facts = _facts(self._header)
+        self._trimmed = read_header(trimmed) if trimmed else None
+        if self._trimmed:
+            table = self._trimmed.tensors.get(_EMBEDDING)
+            if not table or table.shape[1:] != (self.facts.hidden,):
+                raise self._trimmed.damage(f"it is no trimmed copy of {path.name}")
+            self.facts = dataclasses.replace(self.facts, trimmed_rows=table.shape[0])
+
+    @cached_property
+    def _tokenizer(self) -> LlamaTokenizer:
+        if self._header.get("tokenizer.ggml.model", str) in ("none", "no_vocab"):
+            raise EdgespecError(f"{self.location} has no tokenizer")
+        return LlamaTokenizer(self.location)
+
+    @cached_property
+    def codec(self) -> TextCodec:
+        tokenizer, template = self._tokenizer, self._header.get("tokenizer.chat_template", str, "")
+        special = {
+            name: tokenizer.token_bytes(token).decode(errors="replace")
+            for name, token in (
+                ("bos_token", tokenizer.begin_token),
+                ("eos_token", tokenizer.end_token),
+            )
+        }
+        return TextCodec(
+            tokenizer, ChatTemplate(template, special) if template else None, tokenizer.stop_tokens
+        )
+
+    @cached_property
+    def tables(self) -> Tables | None:
+        path = self._beside(keys.TABLES)
+        return read_tables_file(path, self.facts.vocabulary) if path else None
+
+    @cached_property
+    def draft(self) -> GgufFile | None:
+        if not (path := self._beside(keys.DRAFT)):
+            return None
+        draft = GgufFile(path, self._beside(keys.TRIMMED_DRAFT) if self.tables else None)
+        if keys.AGREEMENT in self._header.metadata:
+            agreement = min(max(self._header.get(keys.AGREEMENT, float), 0), 1)
+            draft.facts = dataclasses.replace(draft.facts, agreement=agreement)
+        return draft
+
+    def grammar_factory(self) -> GrammarFactory:
+        def index(**settings: Any) -> Any:
+            from llguidance.llamacpp import lltokenizer_from_vocab
+
+            return lltokenizer_from_vocab(self._tokenizer.vocabulary, **settings)
+
+        return GrammarFactory(index, self.facts.vocabulary, self.codec.stop_tokens)
+
+    def open(self, hardware: Hardware, context: int, kv: str | None = None) -> Backend:
+        cache = CACHE_TYPES.get(kv or self._header.get(keys.CACHE, str, "f16"))
+        if cache is None:
+            raise UsageError(f"the gguf backend takes kv={', '.join(CACHE_TYPES)}, not {kv}")
+        settings = LlamaSettings(
+            hardware.threads, cache, gpu_layers(hardware.provider), context + SPARE_CELLS
+        )
+        if trimmed := self._trimmed:
+            embed = _embedder(self._header, trimmed.get(keys.EMBEDDING_SCALE, float))
+            real = trimmed.get(keys.REAL_ARCHITECTURE, str)
+            settings = dataclasses.replace(settings, architecture=real, embed=embed)
+        path = trimmed.path if trimmed else self.location
+        return open_gguf(path, settings, self.facts.vocabulary, context)
+
+    def _beside(self, key: str) -> Path | None:
+        """A file may have been copied without the others, and then runs alone."""
+        if not (name := self._header.get(key, str, "")):
+            return None
+        if not name.replace("-", "").replace(".", "").isalnum() or name.startswith("."):
+            raise self._header.damage(f"{key} is no file name")
+        if (path := self.location.with_name(name)).is_file():
+            return path
+        _log.warning("%s is missing, so %s will guess less well", path, self.location.name)
+        return None
+
+
+def _facts(header: GgufHeader) -> Facts:
+    kind = header.get("general.architecture", str)
+    hidden, context = (header.get(f"{kind}.{k}_length", int) for k in ("embedding", "context"))
+    if "rope_factors_long.weight" in header.tensors:
+        # llama.cpp turns keys by other factors once its cache is larger than this.
+        context = header.get(f"{kind}.rope.scaling.original_context_length", int) - SPARE_CELLS
+    vocabulary = len(header.get("tokenizer.ggml.tokens", list))
+    if min(hidden, context, vocabulary) < 1:
+        raise header.damage("its width, context or vocabulary is empty")
+    body = [tensor for name, tensor in header.tensors.items() if name not in (_EMBEDDING, _HEAD)]
+    head = header.tensors.get(_HEAD) or header.tensors.get(_EMBEDDING)
+    if head and head.shape[0] != vocabulary:
+        raise header.damage(f"it has {vocabulary} tokens, but a head of {head.shape[0]} rows")
+    kinds = Counter(tensor.kind for tensor in body if len(tensor.shape) > 1).most_common(1)
+    return Facts(
+        source=header.get("general.name", str, "") or header.path.stem,
+        vocabulary=vocabulary,
+        hidden=hidden,
+        context=context,
+        precision=_PRECISIONS.get(kinds[0][0], kinds[0][0]) if kinds else "unknown",
+        file_bytes=header.path.stat().st_size,
+        body_bytes=max(sum(tensor.nbytes for tensor in body), 1),
+        head_row_bytes=head.nbytes // vocabulary if head else 0,
+        body_weights=max(sum(math.prod(tensor.shape) for tensor in body), 1),
+    )
+
+
+def _embedder(header: GgufHeader, scale: float) -> Callable[[Sequence[int]], NDArray[np.float32]]:
+    table = header.tensors.get(_EMBEDDING)
+    if not table or table.kind != "Q8_0" or len(table.shape) != 2:
+        raise header.damage("a trimmed draft needs a Q8_0 embedding")
+    block = np.dtype([("scale", "<f2"), ("levels", "i1", 32)])
+    shape = table.shape[0], table.shape[1] // 32
+    blocks = np.asarray(np.memmap(header.path, block, "r", table.offset, shape))
+
+    def embed(tokens: Sequence[int]) -> NDArray[np.float32]:
+        rows = blocks[list(tokens)]
+        scales = rows["scale"].astype(np.float32)[..., None] * np.float32(scale)
+        embeddings: NDArray[np.float32] = rows["levels"] * scales
+        return embeddings
+
+    return embed

@@ -1,0 +1,58 @@
+"""A folder that `optimum-cli export onnx` wrote."""
+
+import contextlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgespec.errors import UsageError
+from edgespec.runtime.backends import onnx_providers as providers
+from edgespec.runtime.backends.chained import Chained
+from edgespec.runtime.backends.contract import Backend
+from edgespec.runtime.backends.onnx_agreement import check_agreement, check_once
+from edgespec.runtime.backends.opening import Hardware
+from edgespec.runtime.backends.optimum import OptimumLine
+from edgespec.runtime.grammar import GrammarFactory
+from edgespec.runtime.sources.contract import Facts
+from edgespec.runtime.text.codec import TextCodec
+
+_log = logging.getLogger("edgespec")
+
+
+@dataclass(frozen=True)
+class OptimumFolder:
+    location: Path
+    graph: Path
+    facts: Facts
+    codec: TextCodec
+    head_shape: tuple[int, int]  # the key heads, and their size
+    tables: None = None
+    depths: None = None
+    draft: None = None
+
+    def grammar_factory(self) -> GrammarFactory:
+        tokenizer = self.location / "tokenizer.json"
+        return GrammarFactory(tokenizer, self.facts.vocabulary, self.codec.stop_tokens)
+
+    def open(self, hardware: Hardware, context: int, kv: str | None = None) -> Backend:
+        if kv not in (None, "f16"):
+            raise UsageError(f"kv={kv} needs a bundle: optimum's graph has a float cache")
+        vocabulary, provider = self.facts.vocabulary, providers.find_provider(hardware.provider)
+
+        def line_on(provider: providers.Provider) -> OptimumLine:
+            return OptimumLine(self.graph, provider, hardware.threads, vocabulary, self.head_shape)
+
+        backend = Chained(line := line_on(provider), "onnx", vocabulary, context)
+        if provider.name != providers.CPU.name:
+            placement = providers.node_placement(line.session, provider)
+
+            def check() -> float:
+                reference = Chained(line_on(providers.CPU), "onnx", vocabulary, context)
+                with contextlib.closing(reference):
+                    error = check_agreement(backend, reference, vocabulary, provider.name)
+                _log.warning("%s: %s", self.facts.source, providers.describe(placement, error))
+                return error
+
+            stamp = self.graph.resolve(), self.graph.stat().st_mtime_ns
+            check_once((stamp, placement, providers.identity(provider)), check)
+        return backend

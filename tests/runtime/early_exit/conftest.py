@@ -1,0 +1,20 @@
+import pytest
+from tiny_models import write_tiny_checkpoint
+
+from edgespec.export.pipeline import export_bundle
+from edgespec.export.recipe import Recipe
+
+
+@pytest.fixture(scope="session")
+def deep_source(tmp_path_factory):
+    """Six layers, of which the upper three have a sliding window."""
+    folder = tmp_path_factory.mktemp("source") / "deep"
+    return write_tiny_checkpoint(
+        folder, family="qwen2", num_hidden_layers=6, intermediate_size=192, max_window_layers=3
+    )
+
+
+@pytest.fixture(scope="session")
+def adapted(tmp_path_factory, deep_source, few_prompts):
+    recipe = Recipe(str(deep_source), weights="f16", calibration=few_prompts, lora_drop=True)
+    return export_bundle(recipe, tmp_path_factory.mktemp("bundles") / "adapted")
