@@ -9,6 +9,7 @@ class FixedCosts(PassCosts):
     measured = True
 
     def __init__(self, first=1.0, a_row=0.01):
+        super().__init__()
         self.table = [first + a_row * row for row in range(MAX_ROWS)]
 
     def record(self, rows, context, seconds):

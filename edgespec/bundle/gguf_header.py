@@ -41,9 +41,9 @@ class GgufHeader:
         value = self.metadata.get(key, default)
         if value is None:
             raise self.damage(f"it lacks {key}")
-        if type(value) is not kind or (kind is float and not math.isfinite(value)):
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise self.damage(f"{key} is {value!r:.60}, which is no usable {kind.__name__}")
-        return kind(value)
+        return value
 
     def damage(self, what: str) -> EdgespecError:
         return EdgespecError(f"{self.path} is damaged: {what}")

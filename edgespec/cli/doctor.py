@@ -2,34 +2,61 @@
 
 import dataclasses
 import json
+from typing import Annotated
 
 from rich.console import Console
+from typer import Option
 
 from edgespec.cli import options
+from edgespec.cli.terminal import progress_display
+from edgespec.loading import find_bundle
 from edgespec.report.machine import OPTIONAL_PACKAGES, Machine, examine_machine
 from edgespec.report.printing import Facts, print_facts
+from edgespec.report.provider_checks import ProviderCheck
 from edgespec.report.wording import size
+from edgespec.runtime.backends.onnx_agreement import describe
 
 
-def doctor(as_json: options.AsJson = False) -> None:
-    """Show this machine's kernels, threads, memory bandwidth and providers."""
-    machine = examine_machine()
+def doctor(
+    as_json: options.AsJson = False,
+    model: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="Try the providers on it, not on a small random model."),
+    ] = None,
+    provider: Annotated[
+        list[str] | None, Option(help="Try only this one, with its options. Repeatable.")
+    ] = None,
+) -> None:
+    """Show this machine's kernels, threads and memory bandwidth, and try its providers."""
+    with progress_display() as progress:
+        bundle = find_bundle(model, progress) if model else None
+    machine = examine_machine(bundle, provider or ())
     if as_json:
         print(json.dumps(dataclasses.asdict(machine), indent=2))
         return
     runtime = [("Version", machine.onnxruntime or "not installed")]
     if machine.onnxruntime:
-        runtime += [(name, "installed") for name in machine.providers]
-        runtime += [(name, f"needs {source}") for name, source in machine.absent_providers.items()]
+        states = dict.fromkeys(machine.providers, "installed")
+        states |= {name: f"needs {source}" for name, source in machine.absent_providers.items()}
+        states |= {name: _verdict(check) for name, check in machine.provider_checks.items()}
+        runtime += states.items()
     packages = [
         (name, version or f"not installed; needed for {OPTIONAL_PACKAGES[name]}")
         for name, version in machine.packages.items()
     ]
+    if machine.llama_cpp:
+        packages.append(("llama.cpp's build", machine.llama_cpp))
     console = Console()
     print_facts(console, "Machine", _machine_facts(machine))
     print_facts(console, "ONNX Runtime and its providers", runtime)
     print_facts(console, "Optional packages", packages)
     print_facts(console, "Problems", [("-", problem) for problem in machine.problems])
+
+
+def _verdict(check: ProviderCheck) -> str:
+    if check.logit_error is None:
+        return f"refused: {check.refusal}"
+    return f"the {check.graph} graph: {describe(check.placement, check.logit_error)}"
 
 
 def _machine_facts(machine: Machine) -> Facts:

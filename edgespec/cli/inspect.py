@@ -7,17 +7,27 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
+from edgespec.bundle.kinds import is_bundle, is_checkpoint
 from edgespec.cli import options
 from edgespec.cli.terminal import progress_display
 from edgespec.errors import EdgespecError
-from edgespec.loading import find_bundle
-from edgespec.report.contents import Contents, ModelContents, read_contents
+from edgespec.loading import find_bundle, find_source
+from edgespec.report.contents import (
+    Contents,
+    ForeignContents,
+    ModelContents,
+    read_contents,
+    read_foreign_contents,
+)
 from edgespec.report.printing import Facts, print_facts
 from edgespec.report.wording import counted, percent, printable, size
 
 
 def inspect(source: options.Source, as_json: options.AsJson = False) -> None:
     """Show what is in a bundle and what a token costs, and check its files' hashes."""
+    if not is_bundle(source) and not is_checkpoint(source):
+        _show_foreign(read_foreign_contents(find_source(source)), as_json)
+        return
     with progress_display() as progress:
         contents = read_contents(find_bundle(source, progress))
     if as_json:
@@ -27,11 +37,48 @@ def inspect(source: options.Source, as_json: options.AsJson = False) -> None:
         print_facts(console, "Target", _model_facts(contents.target))
         if contents.draft:
             print_facts(console, "Draft", _draft_facts(contents, contents.draft))
+        if contents.skippable:
+            print_facts(console, "Early exit", _early_exit_facts(contents))
         print_facts(console, "Export settings", list(contents.settings.items()))
         print_facts(console, "Bundle", _bundle_facts(contents))
     if contents.damaged:
         names = printable(", ".join(contents.damaged))
         raise EdgespecError(f"{contents.folder} is damaged: wrong hash for {names}")
+
+
+def _show_foreign(contents: ForeignContents, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(dataclasses.asdict(contents), indent=2))
+        return
+    for role, model in (("Target", contents.target), ("Draft", contents.draft)):
+        if model:
+            head = f"trimmed to {model.trimmed_rows:,} rows" if model.trimmed_rows else "whole"
+            facts = [
+                ("Source", model.source),
+                ("Context", f"{model.context:,} tokens"),
+                ("Vocabulary", f"{model.vocabulary:,}"),
+                ("Head", head),
+                ("Weights", f"{size(model.file_bytes)}, mostly {model.precision}"),
+                ("Read a token", size(model.pass_bytes(model.trimmed_rows))),
+            ]
+            print_facts(Console(), role, facts)
+
+
+def _early_exit_facts(contents: Contents) -> Facts:
+    halves = ("attention", "feed-forward")
+    first = ", ".join(f"{halves[s % 2]} {s // 2}" for s in contents.skippable[:6])
+    rank = contents.adapter_rank
+    return [
+        ("Skipped first", first),
+        ("Adapters", f"{len(contents.skippable)} of rank {rank}" if rank else "none"),
+        *(
+            (
+                f"{loss.method} at {loss.speedup:.2f}x",
+                f"the same top token {percent(loss.agreement)} of the time, KL {loss.kl:.2f}",
+            )
+            for loss in contents.early_exit_losses
+        ),
+    ]
 
 
 def _model_facts(model: ModelContents) -> Facts:

@@ -55,7 +55,8 @@ def row_order(kind: str, name: str, rows: int, a: Architecture) -> NDArray[np.in
 
 def to_blocks(quantized: grid.Quantized) -> NDArray[np.uint8]:
     """[rows, bytes] of Q4_0 or Q8_0, with the very same values."""
-    levels = grid.unpack(quantized).reshape(*quantized.scales.shape, BLOCK).view(np.uint8)
+    signed = grid.unpack(quantized).reshape(*quantized.scales.shape, BLOCK)
+    levels: NDArray[Any] = signed.view(np.uint8)
     if quantized.precision == "int4":
         levels += 8
         levels = levels[..., : BLOCK // 2] | levels[..., BLOCK // 2 :] << 4

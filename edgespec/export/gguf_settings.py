@@ -65,7 +65,7 @@ def gguf_settings(checkpoint: Checkpoint) -> GgufSettings:
         keys["rope.scaling.attn_factor"] = float(usual.scale)
     if kind.startswith("gemma"):
         window = max(layer.window for layer in a.layers)
-        slides = [bool(layer.window) or layer.rotary < len(a.rotaries) - 1 for layer in a.layers]  # type: ignore[operator]
+        slides = [bool(layer.window) or layer.rotary != len(a.rotaries) - 1 for layer in a.layers]
         keys["attention.sliding_window"] = window or a.context
         keys["attention.sliding_window_pattern"] = [*slides, False].index(False) + 1
         keys["final_logit_softcapping"] = float(a.logit_softcap)
@@ -89,7 +89,7 @@ def _base(rotary: Rotary) -> float:
 def _divisors(rotary: Rotary) -> NDArray[np.float32]:
     pairs = len(rotary.frequencies)
     unscaled: NDArray[np.float64] = _base(rotary) ** (-np.arange(pairs) / pairs)
-    return (unscaled / np.array(rotary.frequencies)).astype(np.float32)
+    return np.asarray(unscaled / rotary.frequencies, np.float32)
 
 
 def _check_read_back(checkpoint: Checkpoint, settings: GgufSettings) -> None:

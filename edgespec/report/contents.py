@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 
 from edgespec.bundle.graph_names import PACKED
-from edgespec.bundle.manifest import Architecture, Bundle, Precision, StoredModel
+from edgespec.bundle.manifest import Architecture, Bundle, Loss, Precision, StoredModel
 from edgespec.bundle.reading import verify_hashes
 from edgespec.bundle.traffic import pass_bytes, trimmed_rows, usual_precision
 from edgespec.runtime.backends.onnx_graphs import cpu_graph
+from edgespec.runtime.sources.contract import Facts, Source
 
 _SCALE_BYTES = 2
 _VALUE_STRIP = 64  # the native cache stores a head's values in whole strips
@@ -44,6 +45,24 @@ class Contents:
     files: dict[str, int]  # sizes
     intact: bool
     damaged: list[str]
+    skippable: list[int]  # sublayers, in the order in which early exit skips them
+    adapter_rank: int | None
+    early_exit_losses: list[Loss]
+
+
+@dataclass(frozen=True)
+class ForeignContents:
+    """Of a GGUF file or optimum's export, which list no hashes."""
+
+    location: str
+    target: Facts
+    draft: Facts | None
+    calibrated: bool
+
+
+def read_foreign_contents(source: Source) -> ForeignContents:
+    draft = source.draft.facts if source.draft else None
+    return ForeignContents(str(source.location), source.facts, draft, source.tables is not None)
 
 
 def read_contents(bundle: Bundle) -> Contents:
@@ -61,6 +80,9 @@ def read_contents(bundle: Bundle) -> Contents:
         files={name: record.size for name, record in manifest.files.items()},
         intact=not damaged,
         damaged=damaged,
+        skippable=list(manifest.early_exit.order) if manifest.early_exit else [],
+        adapter_rank=manifest.adapters.rank if manifest.adapters else None,
+        early_exit_losses=list(manifest.early_exit.losses) if manifest.early_exit else [],
     )
 
 

@@ -3,11 +3,15 @@
 import importlib.metadata
 import os
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from edgespec.bundle.manifest import Bundle
 from edgespec.errors import EdgespecError
 from edgespec.report.bandwidth import memory_bandwidth
+from edgespec.report.provider_checks import ProviderCheck, check_providers
 from edgespec.runtime.backends import extension, onnx_providers
+from edgespec.runtime.backends.llama_library import describe_build
 from edgespec.runtime.device import cpu_name, default_threads
 
 OPTIONAL_PACKAGES = {  # and what each is for
@@ -21,8 +25,9 @@ OPTIONAL_PACKAGES = {  # and what each is for
     "starlette": "serve",
     "uvicorn": "serve",
     "llguidance": "JSON schemas",
-    "llama-cpp-python": "llama.cpp",
+    "llama-cpp-python": "the gguf backend",
     "onnxruntime-genai": "benchmarks against it",
+    "optimum-onnx": "its exports, and benchmarks against it",
 }
 
 
@@ -42,10 +47,15 @@ class Machine:
     absent_providers: dict[str, str]  # and what to install for each
     packages: dict[str, str | None]  # versions
     problems: list[str]
+    provider_checks: dict[str, ProviderCheck]  # of all but the CPU
+    llama_cpp: str | None  # its version, and what it was built for
 
 
-def examine_machine() -> Machine:
-    """Whatever is missing or broken is listed among the problems, and never raised."""
+def examine_machine(bundle: Bundle | None = None, asked: Sequence[str] = ()) -> Machine:
+    """Whatever is missing or broken is listed among the problems, and never raised.
+
+    The providers in `asked`, or else all that are installed, are tried on the bundle.
+    """
     threads, kernel_sets = default_threads(), extension.kernel_sets()
     not_native = extension.why_not_native()
     problems = [not_native] if not_native else []
@@ -63,6 +73,17 @@ def examine_machine() -> Machine:
         problems.append(str(error))
     try:
         bandwidth = memory_bandwidth(threads)
+    except EdgespecError as error:
+        problems.append(str(error))
+    checks: dict[str, ProviderCheck] = {}
+    try:
+        tried = [name for name in asked or providers if name != "cpu"]
+        checks = check_providers(tried, bundle, threads)
+    except EdgespecError as error:
+        problems.append(str(error))
+    packages, llama_cpp = {name: _installed_version(name) for name in OPTIONAL_PACKAGES}, None
+    try:
+        llama_cpp = describe_build() if packages["llama-cpp-python"] else None
     except EdgespecError as error:
         problems.append(str(error))
     backend, runs = ("onnx", providers) if not_native else ("native", kernels)
@@ -83,8 +104,10 @@ def examine_machine() -> Machine:
             for name, provider in onnx_providers.PROVIDERS.items()
             if name not in providers
         },
-        packages={name: _installed_version(name) for name in OPTIONAL_PACKAGES},
+        packages=packages,
         problems=problems,
+        provider_checks=checks,
+        llama_cpp=llama_cpp,
     )
 
 

@@ -65,6 +65,7 @@ Shape fuzzed_shape(Input& input) {
   shape.embedding_scale = input.real(1);
   shape.attention_softcap = input.real(0);
   shape.logit_softcap = input.real(0);
+  shape.adapter_rank = input.usually(32 * input.between(0, 1));
   shape.gelu = input.between(0, 1);
   shape.rotaries = {{input.reals(input.between(0, size / 2 + 1)), input.real(1)}};
   for (int i = input.rarely() ? 0 : input.between(1, 2); i > 0; --i)
@@ -139,6 +140,14 @@ class Calls {
     decoder_.weights().trim_head(keep, tokens(input_.between(0, 40)));
   }
 
+  std::vector<uint8_t> fuzzed_steps(int rows) {
+    const int kinds = input_.usually(input_.between(kSkip, kCarry)) & 7;
+    Random random(input_.between(0, 255));
+    std::vector<uint8_t> steps(rows * decoder_.sublayers());
+    for (uint8_t& step : steps) step = uint8_t(kinds == kSkip ? kSkip * random.below(2) : random.below(kinds + 1));
+    return steps;
+  }
+
   void forward() {
     const int rows = input_.between(0, Decoder::kMaxRows + 1), first = int(parents_.size());
     std::vector<int> parents(rows + input_.rarely());
@@ -147,7 +156,10 @@ class Calls {
       parents[i] = branching ? input_.usually(input_.between(-1, first + i - 1)) : first + i - 1;
     const int outputs = input_.usually(input_.between(0, rows));
     std::vector<float> logits(size_t(std::clamp(outputs, 0, rows)) * decoder_.weights().head().rows);
-    decoder_.forward(tokens(rows), parents, outputs, logits.data());
+    const std::vector<uint8_t> steps = input_.between(0, 1) ? fuzzed_steps(rows) : std::vector<uint8_t>();
+    std::vector<float> stream = input_.reals(input_.between(0, 3) ? 0 : rows * shape_.hidden);
+    decoder_.forward(tokens(rows), parents, outputs, logits.data(),
+                     {steps.empty() ? nullptr : steps.data(), stream.empty() ? nullptr : stream.data()});
     parents_.insert(parents_.end(), parents.begin(), parents.end());
     if (!logits.empty()) top(logits);
   }
@@ -193,10 +205,14 @@ void run(Input& input) {
   Shape shape = fuzzed_shape(input);
   shape.check();
   // A huge shape that is valid would only run the fuzzer out of time.
-  if (std::max({shape.hidden, shape.ffn, shape.vocabulary, shape.heads * shape.head_dim}) > kMaxWidth)
+  if (std::max({shape.hidden, shape.ffn, shape.vocabulary, shape.heads * shape.head_dim,
+                shape.adapter_rank}) > kMaxWidth)
     return;
   for (const TensorSize& size : matrix_sizes(shape, input.between(0, 1)))
     if (!input.rarely()) shape.matrix_bits[size.name] = input.bits();
+  for (size_t sublayer = 0; shape.adapter_rank && sublayer < 2 * shape.layers.size(); ++sublayer)
+    for (const char* part : {".in", ".out"})
+      if (!input.rarely()) shape.matrix_bits["adapters." + std::to_string(sublayer) + part] = input.bits();
   Calls calls(input, kernels, shape);
   for (int i = 0; i < kMaxCalls && !input.spent(); ++i) attempt([&] { calls.make_one(); });
 }

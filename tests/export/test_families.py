@@ -27,7 +27,7 @@ def onnx_logits(bundle, graph, tokens=TOKENS, model=None):
     return np.concatenate(logits)
 
 
-def assert_matches_transformers(checkpoint, folder, graphs=("fused", "plain")):
+def assert_matches_transformers(checkpoint, folder, graphs=("fused", "plain", "resident")):
     expected = tiny_models.transformers_logits(checkpoint, TOKENS)
     bundle = tiny_models.write_bundle(checkpoint, folder)
     assert tuple(bundle.manifest.target.graphs) == graphs
@@ -75,7 +75,7 @@ def test_rarer_settings(family, settings, tmp_path):
 
 def test_a_head_size_that_fused_attention_refuses_gets_the_plain_graph(tmp_path):
     checkpoint = tiny_models.write_tiny_checkpoint(tmp_path, head_dim=6, num_attention_heads=16)
-    assert_matches_transformers(checkpoint, tmp_path / "bundle", graphs=("plain",))
+    assert_matches_transformers(checkpoint, tmp_path / "bundle", graphs=("plain", "resident"))
 
 
 @pytest.mark.parametrize("precision", ["int4", "int8"])

@@ -36,6 +36,10 @@ def assert_logits_match(source, tokens, path):
         ("mistral", {"sliding_window": None}),
         ("qwen2", {"use_sliding_window": False}),
         ("qwen3", {"rope_scaling": None, "rope_parameters": {"rope_theta": 300.0}}),
+        ("gemma2", {"query_pre_attn_scalar": 32}),
+        ("gemma3", {"query_pre_attn_scalar": 32}),
+        ("smollm3", {"no_rope_layer_interval": 4, "num_hidden_layers": 4}),
+        ("phi3", {"sliding_window": None, "rope_scaling": None, "partial_rotary_factor": 1.0}),
     ],
 )
 def test_llama_cpp_gives_the_logits_of_transformers(tmp_path, family, overrides):
@@ -61,7 +65,7 @@ def test_a_tied_head_is_stored_once_and_norms_stay_float32(tmp_path):
 @pytest.mark.parametrize(
     ("family", "overrides", "reason"),
     [
-        ("gemma2", {}, "gemma2"),
+        ("gemma2", {}, "attention_scale"),
         ("mistral", {}, "sliding window"),
         ("qwen3", {}, "yarn"),
         ("qwen3", {"rope_scaling": None, "attention_bias": True}, "biases"),

@@ -27,18 +27,14 @@ def measure_losses(
         for total, setting in zip(totals, settings, strict=True):
             schedule = depths.schedule(setting, sample.start)
             found = log_softmax(answer_logits(sequence, sample.tokens, sample.start, schedule))
-            total += (
-                len(positions) / (depths.speedup(schedule.steps(positions)) if schedule else 1),
-                np.einsum("tv,tv->", chances, wanted - found),
-                np.count_nonzero(found.argmax(axis=1) == wanted.argmax(axis=1)),
-            )
+            speedup = depths.speedup(schedule.steps(positions)) if schedule else 1
+            total[0] += len(positions) / speedup
+            total[1] += np.einsum("tv,tv->", chances, wanted - found)
+            total[2] += np.count_nonzero(found.argmax(axis=1) == wanted.argmax(axis=1))
         progress(done / len(samples))
     means = (totals / sum(len(sample.tokens) - sample.start for sample in samples)).tolist()
     losses = (
-        Loss(
-            method_of(setting),
-            *(round(x, 4) for x in (1 / cost, max(kl, 0), agreement)),
-        )
+        Loss(method_of(setting), *(round(x, 4) for x in (1 / cost, max(kl, 0), agreement)))
         for setting, (cost, kl, agreement) in zip(settings, means, strict=True)
         if np.isfinite(kl) and cost < 1
     )

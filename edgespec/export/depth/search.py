@@ -58,7 +58,7 @@ def search_order(
     for done, sublayer in enumerate(worth, 1):
         harms[sublayer] = trials.without(sublayer, ())[0]
         progress(done / work)
-    alone, order, kl = dict(harms), [], 0.0
+    alone, order, kl = dict(harms), list[int](), 0.0
 
     def price(sublayer: int) -> float:
         return harms[sublayer] / worth[sublayer]

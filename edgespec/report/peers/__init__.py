@@ -5,7 +5,7 @@ from edgespec.report.peers.contract import Peer, PeerAbsent, PeerSetup
 
 __all__ = ["PEERS", "Peer", "PeerAbsent", "PeerSetup", "open_peer"]
 
-PEERS = ("llama.cpp", "onnxruntime-genai")
+PEERS = ("llama.cpp", "onnxruntime-genai", "optimum")
 
 
 def open_peer(name: str, setup: PeerSetup) -> Peer:
@@ -15,6 +15,9 @@ def open_peer(name: str, setup: PeerSetup) -> Peer:
     try:  # only here, since a phone benchmarks with none of the packages that converting needs
         from edgespec.report.peers.genai import GenaiPeer
         from edgespec.report.peers.llama import LlamaPeer
+        from edgespec.report.peers.optimum import OptimumPeer
     except ImportError as error:
         raise PeerAbsent(f"converting a model needs the package {error.name}") from error
+    if name == OptimumPeer.name:
+        return OptimumPeer(setup)
     return LlamaPeer(setup) if name == LlamaPeer.name else GenaiPeer(setup)

@@ -1,7 +1,6 @@
 """The backend that runs a bundle's ONNX graphs through ONNX Runtime."""
 
 import contextlib
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,8 +22,6 @@ from edgespec.runtime.backends.pending import PendingTree
 
 _PASS_ROWS = 256  # bounds the attention scores that one pass holds
 
-_log = logging.getLogger("edgespec")
-
 
 class OnnxBackend:
     """A `Backend`. A provider other than the CPU is first checked against the CPU."""
@@ -41,6 +38,7 @@ class OnnxBackend:
         context: int,
         provider: str | None = None,
         graph: str | None = None,
+        checked: bool = True,
     ) -> None:
         """`graph` picks a kind of graph, in place of the one that suits the provider."""
         self._bundle, self._model, self._threads = bundle, model, threads
@@ -58,9 +56,10 @@ class OnnxBackend:
         self._tree = PendingTree(0)
         self._pass: Pass | None = self._open_pass()
         self.placement: dict[str, int] = {}  # provider -> nodes; empty when all are on the CPU
-        self.logit_error = 0.0  # against the CPU's, as a share of their spread
         if chosen.name != providers.CPU.name:
-            self._check_provider(self._pass.session)
+            self.placement = providers.node_placement(self._pass.session, chosen)
+            if checked:
+                self._check_on_first_use()
 
     @property
     def length(self) -> int:
@@ -69,6 +68,18 @@ class OnnxBackend:
     @property
     def kv_bytes(self) -> int:
         return self._pass.kv_bytes(self.length) if self._pass else 0
+
+    def compare_with_cpu(self) -> float:
+        """Empties the cache. Returns the logits' error as a share of their spread, or refuses."""
+        reference = OnnxBackend(
+            self._bundle,
+            self._model,
+            threads=self._threads,
+            context=self.context,
+            graph=names.PLAIN,
+        )
+        with contextlib.closing(reference):
+            return check_agreement(self, reference, self._vocabulary, self.provider)
 
     def prepare_skipping(self) -> None:
         """The gated graph takes the place of the usual one, so the weights are loaded once."""
@@ -171,22 +182,11 @@ class OnnxBackend:
         path = folder / model.graphs[kind]
         return providers.open_session(path, self._provider, self._threads, sizes)
 
-    def _check_provider(self, session: Any) -> None:
-        bundle, model = self._bundle, self._model
-        self.placement = providers.node_placement(session, self._provider)
-
-        def check() -> float:
-            reference = OnnxBackend(
-                bundle, model, threads=self._threads, context=self.context, graph=names.PLAIN
-            )
-            with contextlib.closing(reference):
-                error = check_agreement(self, reference, self._vocabulary, self.provider)
-            _log.warning("%s: %s", model.source, providers.describe(self.placement, error))
-            return error
-
-        files = [bundle.manifest.files[name] for name in (model.weights, *model.graphs.values())]
-        setting = (self.graph, self.context, self.placement, providers.identity(self._provider))
-        self.logit_error = check_once((files, setting), check)
+    def _check_on_first_use(self) -> None:
+        model, files = self._model, self._bundle.manifest.files
+        records = [files[name] for name in (model.weights, *model.graphs.values())]
+        setting = (self.graph, self.context, providers.identity(self._provider))
+        check_once(model.source, (records, setting), self.placement, self.compare_with_cpu)
 
 
 def _passes(rows: int, most: int, steps: Steps | None) -> Iterator[tuple[int, int]]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -13,20 +14,30 @@ from edgespec.runtime.backends.contract import Backend, Logits
 _PROBE_ROWS = 40  # some providers go wrong only from 32 rows up
 # Of the logits' spread. Float16 arithmetic costs a few thousandths; a wrong mask, several tenths.
 _TOLERANCE = 0.05
-_VERSION = 1  # of the probe, and of the file that holds its result
+_VERSION = 1  # of the probe
+
+_log = logging.getLogger("edgespec")
 
 
-def check_once(identity: object, check: Callable[[], float]) -> float:
-    """Returns the check's result, from the cache if the same `identity` has passed before."""
-    name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-    path = cache_folder() / "providers" / f"{name}.v{_VERSION}"
-    with contextlib.suppress(OSError, ValueError):
-        return float(path.read_text())
-    error = check()
+def check_once(
+    model: str, identity: object, placement: Mapping[str, int], check: Callable[[], float]
+) -> None:
+    """Runs the check and logs its outcome, unless the same `identity` has passed before."""
+    name = hashlib.sha256(repr((identity, placement)).encode()).hexdigest()[:32]
+    mark = cache_folder() / "providers" / f"{name}.v{_VERSION}"
+    with contextlib.suppress(OSError):
+        if mark.exists():
+            return
+    _log.warning("%s: %s", model, describe(placement, check()))
     with contextlib.suppress(OSError):  # it will only be checked again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(repr(error))
-    return error
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+
+def describe(placement: Mapping[str, int], logit_error: float) -> str:
+    total = sum(placement.values())
+    shares = ", ".join(f"{nodes} of {total} nodes on {name}" for name, nodes in placement.items())
+    return f"{shares}; logits within {logit_error:.2%} of the CPU's"
 
 
 def check_agreement(backend: Backend, reference: Backend, vocabulary: int, name: str) -> float:

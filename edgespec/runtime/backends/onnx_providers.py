@@ -163,12 +163,6 @@ def node_placement(session: Any, provider: Provider) -> dict[str, int]:
     return dict(Counter(owner for owner, _ in nodes))
 
 
-def describe(placement: Mapping[str, int], logit_error: float) -> str:
-    total = sum(placement.values())
-    shares = ", ".join(f"{nodes} of {total} nodes on {name}" for name, nodes in placement.items())
-    return f"{shares}; logits within {logit_error:.2%} of the CPU's"
-
-
 def identity(provider: Provider) -> object:
     """What a check of its results holds for."""
     plugin = importlib.metadata.version(provider.source) if _has_plugin(provider) else None

@@ -1,7 +1,6 @@
 """A folder that `optimum-cli export onnx` wrote."""
 
 import contextlib
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +14,6 @@ from edgespec.runtime.backends.optimum import OptimumLine
 from edgespec.runtime.grammar import GrammarFactory
 from edgespec.runtime.sources.contract import Facts
 from edgespec.runtime.text.codec import TextCodec
-
-_log = logging.getLogger("edgespec")
 
 
 @dataclass(frozen=True)
@@ -49,10 +46,8 @@ class OptimumFolder:
             def check() -> float:
                 reference = Chained(line_on(providers.CPU), "onnx", vocabulary, context)
                 with contextlib.closing(reference):
-                    error = check_agreement(backend, reference, vocabulary, provider.name)
-                _log.warning("%s: %s", self.facts.source, providers.describe(placement, error))
-                return error
+                    return check_agreement(backend, reference, vocabulary, provider.name)
 
             stamp = self.graph.resolve(), self.graph.stat().st_mtime_ns
-            check_once((stamp, placement, providers.identity(provider)), check)
+            check_once(self.facts.source, (stamp, providers.identity(provider)), placement, check)
         return backend

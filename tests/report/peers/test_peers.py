@@ -1,4 +1,4 @@
-"""One suite for every peer."""
+"""One suite for the peers that speculate."""
 
 import sys
 import time
@@ -19,7 +19,7 @@ PROMPT = [1, *range(40, 60), *range(40, 50)]
 CONTEXT = 96
 
 
-@pytest.fixture(scope="module", params=PEERS)
+@pytest.fixture(scope="module", params=PACKAGES)
 def name(request):
     pytest.importorskip(PACKAGES[request.param])
     pytest.importorskip("transformers")
@@ -132,14 +132,14 @@ def test_a_closed_peer_refuses_to_answer(name, setup):
 
 @pytest.mark.parametrize("absent", PEERS)
 def test_a_missing_package_is_reported(absent, setup, monkeypatch):
-    monkeypatch.setitem(sys.modules, PACKAGES[absent], None)
+    monkeypatch.setitem(sys.modules, PACKAGES.get(absent, "optimum.onnxruntime"), None)
     with pytest.raises(PeerAbsent, match="not installed"):
         open_peer(absent, setup)
 
 
 def test_a_model_that_cannot_be_converted_is_reported(name, setup, tmp_path):
     model = write_tiny_checkpoint(tmp_path / "odd", family="gemma2", architectures=["Unheard"])
-    with pytest.raises(PeerAbsent, match=r"model_type 'gemma2'|builder failed on odd"):
+    with pytest.raises(PeerAbsent, match=r"the attention_scale|builder failed on odd"):
         open_peer(name, replace(setup, target=str(model), cache=tmp_path / "cache"))
     assert list((tmp_path / "cache").iterdir()) == []
 

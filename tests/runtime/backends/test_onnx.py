@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import tiny_models
+from backend_checks import TOKENS, feed, path_to
 
 from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.writing import write_manifest
@@ -15,7 +16,6 @@ from edgespec.runtime.backends import onnx_providers
 from edgespec.runtime.backends.onnx import OnnxBackend
 
 CLOSE = {"atol": 2e-4, "rtol": 0}  # float32 sums in another order, on logits of about 10
-TOKENS = np.random.default_rng(0).integers(3, 320, 3000).tolist()
 
 
 @pytest.fixture(scope="module")
@@ -29,13 +29,13 @@ def bundle(checkpoint, tmp_path_factory):
     return tiny_models.write_bundle(checkpoint, tmp_path_factory.mktemp("bundle"))
 
 
-@pytest.fixture(params=["fused", "plain", "fixed"])
+@pytest.fixture(params=["fused", "plain", "resident", "padded"])
 def backend(request, bundle, monkeypatch):
-    if request.param == "fixed":
+    if request.param == "padded":
         monkeypatch.setattr(
             onnx_providers, "CPU", dataclasses.replace(onnx_providers.CPU, fixed_rows=16)
         )
-    graph = "fused" if request.param == "fused" else "plain"
+    graph = request.param.replace("padded", "plain")
     return OnnxBackend(bundle, bundle.manifest.target, threads=1, context=512, graph=graph)
 
 
@@ -49,15 +49,6 @@ def reference(bundle):
         return cold.forward(tokens, range(-1, len(tokens) - 1), len(tokens))
 
     return logits
-
-
-def feed(backend, tokens):
-    assert backend.forward(tokens, range(-1, len(tokens) - 1), 0).shape == (0, 320)
-    backend.commit(range(len(tokens)))
-
-
-def path_to(node, parents):
-    return [] if node < 0 else [*path_to(parents[node], parents), node]
 
 
 def test_every_node_of_a_tree_grown_across_calls_sees_only_its_own_path(backend, reference):

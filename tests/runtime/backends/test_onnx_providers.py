@@ -1,14 +1,26 @@
 import dataclasses
+import json
+import logging
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
 import pytest
 import tiny_models
+from backend_checks import TOKENS, assert_greedy, check_guessing
 from safetensors.numpy import load_file, save_file
+from scripted import make_guessing_cheap
 
+import edgespec
 from edgespec.errors import EdgespecError, UsageError
-from edgespec.runtime.backends.onnx import OnnxBackend, check_agreement
+from edgespec.export.pipeline import export_bundle
+from edgespec.export.recipe import Recipe
+from edgespec.runtime.backends.onnx import OnnxBackend
+from edgespec.runtime.backends.onnx_agreement import check_agreement
 from edgespec.runtime.backends.onnx_providers import CPU, available_providers, find_provider
+
+NEAR_TIE = 0.4  # of logits of about 10, where the CPU rounds its activations to 8 bits
 
 
 @pytest.fixture(scope="module")
@@ -83,3 +95,61 @@ def test_an_installed_provider_takes_the_work_and_agrees_with_the_cpu(bundle, pr
     tree = (range(100, 133), [node // 2 - 1 for node in range(33)], 20)
     expected = reference.forward(*tree)
     assert np.std(backend.forward(*tree) - expected) < 0.02 * expected.std()
+
+
+def test_generation_with_guesses_agrees_with_the_cpu(bundle, provider):
+    with (
+        edgespec.load(bundle.folder, provider=provider) as model,
+        edgespec.load(bundle.folder, backend="onnx") as reference,
+    ):
+        check_guessing(model, reference, NEAR_TIE, max_tokens=24)
+
+
+@pytest.mark.parametrize("on_provider", ["provider", "draft_provider"])
+def test_target_and_draft_may_differ_in_provider(drafted_bundle, tiny, provider, on_provider):
+    providers = {"provider": "cpu", "draft_provider": "cpu", on_provider: provider}
+    with make_guessing_cheap(edgespec.load(drafted_bundle, **providers)) as model:
+        backends = model._parts.target.backend, model._parts.draft.backend
+        assert [b.name for b in backends] == [
+            "onnx" if p == provider else "native" for p in providers.values()
+        ]
+        result = model.generate(TOKENS[:9], raw=True, max_tokens=24, speculate="draft")
+    assert result.stats.accepted > 3
+    assert_greedy(tiny, TOKENS[:9], result.tokens, NEAR_TIE)
+
+
+def test_a_provider_is_checked_and_reported_on_first_use_only(
+    bundle, provider, caplog, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("EDGESPEC_CACHE", str(tmp_path))
+    with caplog.at_level(logging.WARNING, "edgespec"):
+        for _ in range(2):
+            name = load(bundle, provider=provider).provider
+    (message,) = caplog.messages
+    assert f"nodes on {name}" in message
+
+
+def test_doctor_shows_where_the_nodes_ran(provider):
+    command = [sys.executable, "-m", "edgespec", "doctor", "--json"]
+    found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    check = found["provider_checks"][provider]
+    assert check["placement"][find_provider(provider).name] > 0.8 * sum(check["placement"].values())
+    assert check["logit_error"] < 0.02
+
+
+def test_a_gpu_provider_keeps_the_cache_on_its_device(bundle, provider):
+    if not find_provider(provider).device:
+        pytest.skip(f"{provider} reads the host's memory")
+    backend = load(bundle, provider=provider)
+    backend.forward([4, 5], [-1, 0], 1)
+    assert "cpu" not in {entries.device_name() for entries in backend._running.entries}
+
+
+def test_an_npu_provider_runs_the_fixed_graphs(provider, tiny_source, few_prompts, tmp_path):
+    if find_provider(provider).device:
+        pytest.skip(f"{provider} takes any shape")
+    recipe = Recipe(str(tiny_source), calibration=few_prompts, fixed_rows=(1, 8), fixed_context=64)
+    folder = export_bundle(recipe, tmp_path / "fixed").folder
+    with edgespec.load(folder, provider=provider) as model, edgespec.load(folder) as reference:
+        assert (model._parts.target.backend.graph, model.context) == ("fixed", 64)
+        check_guessing(model, reference, NEAR_TIE, max_tokens=24)

@@ -25,14 +25,16 @@ def answer(model, prompt=PROMPT, max_tokens=40, **keywords):
 @ON_BOTH
 def test_a_schedule_that_skips_nothing_is_plain_decoding_bit_for_bit(adapted, backend):
     with edgespec.load(adapted.folder, backend=backend) as model:
-        plain = model.logits(PROMPT, prompt_length=9)
+        first = model.logits(PROMPT, prompt_length=9)
         for _ in range(2):
+            plain = model.logits(PROMPT, prompt_length=9)
             for setting in (SkipDecode(speedup=1), LoRADrop(period=1), LoRADrop(speedup=1)):
                 assert np.array_equal(model.logits(PROMPT, setting, 9), plain)
-            # Nor does having skipped change anything, though onnx now runs another graph.
             lossy = model.logits(PROMPT, "lora-drop", 9)
-            assert np.array_equal(lossy[:9], plain[:9])
             assert not np.allclose(lossy[9], plain[9], atol=0.01)
+        assert np.array_equal(lossy[:9], plain[:9])
+        # Having skipped, onnx runs the gated graph, which ONNX Runtime fuses otherwise.
+        np.testing.assert_allclose(plain, first, rtol=0, atol=0 if backend == "native" else 1e-4)
 
 
 @EACH
@@ -121,7 +123,9 @@ def test_the_command_takes_settings_and_warns_on_stderr(adapted):
     assert "early exit is lossy: skipdecode" in done.stderr and "KL" in done.stderr
 
 
-@pytest.mark.parametrize("setting", [*SETTINGS, SkipDecode(order="paper"), LoRADrop(adapters=False)])
+@pytest.mark.parametrize(
+    "setting", [*SETTINGS, SkipDecode(order="paper"), LoRADrop(adapters=False)]
+)
 def test_a_setting_reads_back_from_its_spelling(setting):
     assert parse_early_exit(spell(setting)) == setting
 
@@ -134,7 +138,7 @@ def test_a_setting_reads_back_from_its_spelling(setting):
         ("skipdecode:period=2", "speedup, horizon"),
         ("skipdecode:speedup=0.5", "from 1 to"),
         ("skipdecode:speedup=nan", "from 1 to"),
-        ("skipdecode:speedup=true", "from 1 to"),
+        ("skipdecode:speedup=fast", "from 1 to"),
         ("lora-drop:period=0", "period"),
         ("lora-drop:adapters=maybe", "true or false"),
         ("skipdecode:speedup=50", "can reach a speedup of"),

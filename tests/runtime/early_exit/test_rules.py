@@ -29,7 +29,9 @@ class Rendering:
                 self.w[name] = exact.astype(np.float64)
         tensors = manifest.target.tensors | manifest.adapters.tensors
         self.total = pass_bytes(manifest.target)
-        self.adapter = sum(t.nbytes for n, t in manifest.adapters.tensors.items()) // len(self.order)
+        self.adapter = sum(t.nbytes for n, t in manifest.adapters.tensors.items()) // len(
+            self.order
+        )
         self.sizes = [
             sum(
                 tensor.nbytes
@@ -130,7 +132,9 @@ def test_skipdecode_follows_its_rule(model, rendering, order, adapters):
 def test_lora_drop_follows_its_rule(model, rendering, period, adapters):
     saving = rendering.total * (1 - 1 / 1.25)
     dropped = rendering.nearest(rendering.order, saving, 1 - 1 / period, rendering.adapter)
-    expected = rendering.logits(lambda step: dropped * ((step + 1) % period > 0), adapters, adapters)
+    expected = rendering.logits(
+        lambda step: dropped * ((step + 1) % period > 0), adapters, adapters
+    )
     check(model, LoRADrop(period, 1.25, adapters), rendering, *expected)
 
 

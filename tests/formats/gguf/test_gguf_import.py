@@ -1,0 +1,153 @@
+import ctypes
+import dataclasses
+import random
+import shutil
+import struct
+
+import numpy as np
+import pytest
+from backend_checks import TOKENS
+from tiny_models import write_bundle, write_tiny_checkpoint
+from tiny_tokenizers import write_sentencepiece
+from tokenizers import Tokenizer
+
+import edgespec
+from edgespec.bundle.gguf_header import read_header
+from edgespec.bundle.reading import read_tensor
+from edgespec.errors import EdgespecError
+from edgespec.export.checkpoint import open_checkpoint
+from edgespec.export.gguf_model import write_gguf
+from edgespec.export.pipeline import export_bundle
+from edgespec.export.recipe import Recipe
+from edgespec.export.sources import open_source
+from edgespec.quant.grid import Quantized, dequantize
+from edgespec.runtime.text.llama_tokenizer import LlamaTokenizer
+
+
+def quantised(llama, path, kind):
+    parameters, result = llama.llama_model_quantize_default_params(), path.with_stem(kind)
+    parameters.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    assert not llama.llama_model_quantize(bytes(path), bytes(result), ctypes.byref(parameters))
+    return result
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("llama2", {}),
+        ("llama3", {}),
+        ("smollm2", {}),
+        ("qwen2", {"use_sliding_window": False}),
+        ("qwen3", {"rope_scaling": None}),
+        ("gemma2", {"query_pre_attn_scalar": 32}),
+        ("gemma3", {"query_pre_attn_scalar": 32}),
+        ("smollm3", {"no_rope_layer_interval": 4, "num_hidden_layers": 4}),
+    ],
+)
+def test_a_file_reads_back_as_the_checkpoint_that_it_came_from(family, overrides, tmp_path):
+    written = open_checkpoint(str(write_tiny_checkpoint(tmp_path, family=family, **overrides)))
+    write_gguf(written, tmp_path / "model.gguf")
+    read = open_source(str(tmp_path / "model.gguf"))
+    for ours, theirs in zip(read.architecture.rotaries, written.architecture.rotaries, strict=True):
+        np.testing.assert_allclose(ours.frequencies, theirs.frequencies, rtol=1e-5)
+    for field in dataclasses.fields(read.architecture):
+        ours, theirs = (getattr(each.architecture, field.name) for each in (read, written))
+        assert field.name == "rotaries" or ours == (
+            pytest.approx(theirs) if isinstance(theirs, float) else theirs
+        )
+    assert sorted(read.tensor_names) == sorted(written.tensor_names)
+    assert all(np.array_equal(read.read(name), written.read(name)) for name in read.tensor_names)
+    assert (read.chat_template, read.stop_tokens) == (written.chat_template, written.stop_tokens)
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q4_K_M"])
+def test_a_quantised_file_comes_over_exactly_or_with_its_loss(llama, kind, few_prompts, tmp_path):
+    write_tiny_checkpoint(tmp_path, hidden_size=256, intermediate_size=256)
+    write_gguf(open_checkpoint(str(tmp_path)), tmp_path / "model.gguf")
+    path = quantised(llama, tmp_path / "model.gguf", kind)
+    bundle = export_bundle(Recipe(str(path), calibration=few_prompts), tmp_path / "bundle")
+    source, target = open_source(str(path)), bundle.manifest.target
+    for name in (name for name in target.tensors if len(source.shape(name)) == 2):
+        same = np.array_equal(
+            dequantize(Quantized(*read_tensor(bundle, target, name))), source.read(name)
+        )
+        assert same == (source.quantized_as(name)[0] in ("Q4_0", "Q8_0")), name
+    report = bundle.manifest.settings["conversion"]
+    assert ("Q4_K converted to int4" if kind == "Q4_K_M" else f"{kind} exactly") in report
+    assert ("KL" in report) == (kind != "Q8_0")  # a Q4_0 file's head is Q6_K
+    with edgespec.load(bundle.folder) as ours, edgespec.load(path) as theirs:
+        assert ours.backend == "native"
+        assert ours.codec.encode_prompt("Hi  you") == theirs.codec.encode_prompt("Hi  you")
+        found, expected = ours.logits(TOKENS[:40]), theirs.logits(TOKENS[:40])
+    assert (found - expected).std() < (0.35 if kind == "Q4_K_M" else 0.05) * expected.std()
+
+
+def test_a_sentencepiece_tokenizer_goes_there_and_back(llama, tmp_path):
+    folder = write_tiny_checkpoint(tmp_path / "model", bos_token_id=0, eos_token_id=1)
+    shutil.copy(write_sentencepiece(tmp_path), folder / "tokenizer.json")
+    (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
+    write_gguf(open_checkpoint(str(folder)), path := tmp_path / "model.gguf")
+    original, rebuilt = (
+        Tokenizer.from_file(str(open_source(str(each)).tokenizer_file)) for each in (folder, path)
+    )
+    stock, chance = LlamaTokenizer(path), random.Random(0)
+    for _ in range(200):
+        text = "".join(chance.choices("aabbc  é👍\n", k=chance.randint(1, 12)))
+        ids = original.encode(text).ids
+        assert rebuilt.encode(text).ids == stock.encode(text, True) == ids
+        assert rebuilt.decode(ids) == stock.decode(ids) == text
+
+
+def test_native_runs_a_gguf_file_by_way_of_the_cache(float_file, source, tmp_path):
+    with (
+        edgespec.load(float_file, backend="native") as model,
+        edgespec.load(write_bundle(source, tmp_path).folder) as reference,
+    ):
+        assert model.backend == "native"
+        expected = reference.logits(TOKENS[:30])
+        assert (model.logits(TOKENS[:30]) - expected).std() < 0.4 * expected.std()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: b"", "not a GGUF file"),
+        (lambda data: b"version https://git-lfs", "Git LFS pointer"),
+        (lambda data: data[:4] + struct.pack("<I", 9) + data[8:], "GGUF version 9"),
+        (lambda data: data[:8] + struct.pack("<Q", 2**60) + data[16:], "entries"),
+        (lambda data: data[:2000], "ends in the key 'tokenizer"),
+        (lambda data: data[:-100], "truncated"),
+        (
+            lambda data: data.replace(b"llama.context_length", b"llama.context_lengtx"),
+            "lacks llama",
+        ),
+    ],
+)
+def test_damage_is_named_by_both_readers(float_file, tmp_path, damage, message):
+    (path := tmp_path / "damaged.gguf").write_bytes(damage(float_file.read_bytes()))
+    for read in (open_source, edgespec.load):
+        with pytest.raises(EdgespecError, match=message):
+            read(str(path))
+
+
+def test_an_unknown_architecture_lists_the_known_ones(float_file, tmp_path):
+    (path := tmp_path / "odd.gguf").write_bytes(float_file.read_bytes().replace(b"llama", b"llamb"))
+    with pytest.raises(EdgespecError, match="'llamb'; edgespec exports llama, qwen2"):
+        open_source(str(path))
+
+
+def test_a_scrambled_header_is_read_or_refused(float_file, tmp_path):
+    data, chance, refused = float_file.read_bytes(), random.Random(0), 0
+    end = min(tensor.offset for tensor in read_header(float_file).tensors.values())
+    for _ in range(300):
+        changed = bytearray(data)
+        place = chance.choice((chance.randrange(900), end - 1 - chance.randrange(1800)))
+        changed[place] = chance.choice((0, 1, 255, chance.randrange(256)))
+        (tmp_path / "a.gguf").write_bytes(changed)
+        try:
+            source = open_source(str(tmp_path / "a.gguf"))
+            for name in source.tensor_names:
+                source.read(name)
+        except EdgespecError:
+            refused += 1
+    assert refused > 100
