@@ -60,6 +60,9 @@ def outcomes(bundle, seed):
         text = (folder / MANIFEST_NAME).read_bytes()
         tables = folder / json.loads(text)["speculation"]["tables"]
         table_bytes = tables.read_bytes()
+        ways = [{}, {}, {"early_exit": "skipdecode"}, {"speculate": "self"}]
+        if json.loads(text)["early_exit"].get("adapters"):
+            ways.append({"early_exit": "lora-drop"})
         while True:
             manifest, kind = json.loads(text), chance.random()
             for _ in range(chance.choice((1, 1, 2, 3)) if kind > 0.2 else 0):
@@ -70,7 +73,8 @@ def outcomes(bundle, seed):
             kv = chance.choice((None, None, "auto", "zipcache"))
             try:
                 with edgespec.load(folder, backend="native", threads=1, kv=kv) as model:
-                    model.generate("Tell me about rain. " * chance.choice((1, 12)), max_tokens=8)
+                    prompt = "Tell me about rain. " * chance.choice((1, 12))
+                    model.generate(prompt, max_tokens=8, **chance.choice(ways))
             except edgespec.EdgespecError:
                 yield "refused"
             else:

@@ -22,7 +22,7 @@ rm -rf edgespec
 cp -r "$root/edgespec" .
 export PYTHONPATH=$work:$root/tests
 python -c 'import tiny_models; tiny_models.write_tiny_checkpoint("tiny", family="gemma3")'
-python -m edgespec export tiny --draft tiny --trim-vocab 200 -o bundle --force
+python -m edgespec export tiny --draft tiny --trim-vocab 200 --lora-drop -o bundle --force
 cp extension/_native*.so edgespec/
 
 core/fuzz_decoder corpus -max_total_time="$seconds" 2>decoder.log &

@@ -30,7 +30,7 @@ def doctor(
     """Show this machine's kernels, threads and memory bandwidth, and try its providers."""
     with progress_display() as progress:
         bundle = find_bundle(model, progress) if model else None
-    machine = examine_machine(bundle, provider or ())
+        machine = examine_machine(bundle, provider or ())
     if as_json:
         print(json.dumps(dataclasses.asdict(machine), indent=2))
         return

@@ -1,6 +1,7 @@
 """What commands show on stderr: progress, and one line of speed figures."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 
@@ -39,10 +40,22 @@ def progress_display() -> Iterator[Progress]:
             bars.update(tasks[stage], completed=percent, refresh=bars.console.is_terminal)
 
     try:
-        yield show
+        with _stdout_on_stderr():
+            yield show
     finally:
         if bars.live.is_started:
             bars.stop()
+
+
+@contextlib.contextmanager
+def _stdout_on_stderr() -> Iterator[None]:
+    """Some drivers print as they load, which must not end up in an answer or in JSON."""
+    with contextlib.ExitStack() as restoring:
+        with contextlib.suppress(OSError):  # one of the two is closed
+            restoring.callback(os.close, stdout := os.dup(1))
+            restoring.callback(os.dup2, stdout, 1)
+            os.dup2(2, 1)
+        yield
 
 
 def open_model(loading: Loading) -> Model:

@@ -44,8 +44,8 @@ def test_a_manifest_saved_by_a_windows_editor_opens(original, folder):
 @pytest.mark.parametrize(
     ("keys", "value", "message"),
     [
-        (("version",), 2, "version 2.*upgrade"),
-        (("version",), ABSENT, "version must be 1"),
+        (("version",), 3, "version 3.*upgrade"),
+        (("version",), ABSENT, "version must be from 1 to 2"),
         (("surprise",), 1, "unknown field, 'surprise'"),
         (("text",), ABSENT, "text is missing"),
         (("text",), [], "text must be an object"),

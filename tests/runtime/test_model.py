@@ -78,7 +78,7 @@ def test_a_long_prompt_is_refused_with_both_numbers(tiny):
         {"seed": "x"},
         {"speculate": "oracle"},
         {"speculate": None},
-        {"early_exit": "skipdecode"},
+        {"early_exit": "layerskip"},
         {"stop": [""]},
         {"json_schema": "{"},
         {"max_token": 5},

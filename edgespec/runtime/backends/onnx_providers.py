@@ -80,7 +80,10 @@ def explained(action: str) -> Iterator[None]:
     except EdgespecError:
         raise
     except Exception as error:
-        raise EdgespecError(f"{action}: {' '.join(str(error).split()):.500}") from error
+        text = " ".join(str(error).split())
+        if len(text) > 500:  # the cause comes last, after the places in its source
+            text = f"{text[:100]} ... {text[-400:]}"
+        raise EdgespecError(f"{action}: {text}") from error
 
 
 def available_providers() -> list[str]:

@@ -1,9 +1,12 @@
 import logging
 import subprocess
 import sys
+from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
+from fuzz_bundle import outcomes
 from scripted import FixedCosts, make_guessing_cheap, script
 from tiny_models import write_bundle
 
@@ -32,9 +35,8 @@ def test_a_schedule_that_skips_nothing_is_plain_decoding_bit_for_bit(adapted, ba
                 assert np.array_equal(model.logits(PROMPT, setting, 9), plain)
             lossy = model.logits(PROMPT, "lora-drop", 9)
             assert not np.allclose(lossy[9], plain[9], atol=0.01)
-        assert np.array_equal(lossy[:9], plain[:9])
-        # Having skipped, onnx runs the gated graph, which ONNX Runtime fuses otherwise.
-        np.testing.assert_allclose(plain, first, rtol=0, atol=0 if backend == "native" else 1e-4)
+            np.testing.assert_allclose(lossy[:9], plain[:9], atol=1e-4)
+        assert np.array_equal(plain, first)  # though onnx has changed to its gated graph
 
 
 @EACH
@@ -162,3 +164,8 @@ def test_what_a_bundle_lacks_is_named_with_the_remedy(tiny, deep_source, tmp_pat
         with pytest.raises(EdgespecError, match="use the native backend"):
             model.generate("Hi", early_exit=SkipDecode(order="paper"))
         assert len(answer(model).tokens) == 40
+
+
+def test_a_damaged_bundle_with_adapters_runs_or_is_refused(adapted):
+    counts = Counter(islice(outcomes(adapted.folder, seed=0), 300))
+    assert min(counts["ran"], counts["refused"]) > 10
