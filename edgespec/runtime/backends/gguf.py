@@ -44,7 +44,7 @@ def gpu_layers(provider: str | None) -> int:
 def open_gguf(path: Path, settings: LlamaSettings, vocabulary: int, context: int) -> Backend:
     llama = LlamaContext(path, settings)
     if llama.recurrent:
-        return Chained(_Line(llama), NAME, vocabulary, context, row_counts=(1,))
+        return Chained(_Line(llama), NAME, vocabulary, context, llama.row_counts)
     return GgufBackend(llama, vocabulary, context)
 
 
@@ -52,10 +52,10 @@ class GgufBackend:
     name = NAME
     prompt_rows = BATCH_ROWS
     trees = True
-    row_counts: tuple[int, ...] = ()
 
     def __init__(self, llama: LlamaContext, vocabulary: int, context: int) -> None:
         self.context, self._llama, self._vocabulary = context, llama, vocabulary
+        self.row_counts = llama.row_counts
         self._settle(0, 0)
 
     @property

@@ -16,6 +16,9 @@ from edgespec.runtime.backends.llama_library import library, load_model, reason
 
 BATCH_ROWS = 256
 MAX_SEQUENCES = 96
+# Repacked weights take rows in fours, and each row left over reads them again: 3 cost more than 4.
+REPACKED_ROWS = (1, 2, *range(4, 33, 4))
+_PADDING_SEQUENCE = MAX_SEQUENCES
 _FIRST_CELLS = 1024
 
 
@@ -25,6 +28,7 @@ class LlamaSettings:
     cache: str  # llama.cpp's name of a type
     gpu_layers: int  # -1 is all
     most_cells: int
+    row_counts: tuple[int, ...] = ()  # a shorter pass is padded to the next of them
     architecture: str | None = None  # in place of the file's own
     embed: Callable[[Sequence[int]], NDArray[np.float32]] | None = None  # in place of its table
 
@@ -40,6 +44,7 @@ class LlamaContext:
             raise EdgespecError(f"{path} does not write one token after another")
         # Their state sums up all tokens, so a guess cannot be taken back.
         self.recurrent = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)
+        self.row_counts = (1,) if self.recurrent else settings.row_counts
         self.head_rows: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self._batch = _Batch(llama)
         self._cells = 0
@@ -63,7 +68,7 @@ class LlamaContext:
             max(cells, 2 * self._cells, _FIRST_CELLS), settings.most_cells
         )
         parameters.n_batch = parameters.n_ubatch = BATCH_ROWS
-        parameters.n_seq_max = 1 if self.recurrent else MAX_SEQUENCES
+        parameters.n_seq_max = 1 if self.recurrent else MAX_SEQUENCES + 1
         parameters.kv_unified = parameters.swa_full = True  # branches share cells, and can rewind
         parameters.n_threads = parameters.n_threads_batch = settings.threads
         parameters.type_k = parameters.type_v = getattr(
@@ -92,10 +97,18 @@ class LlamaContext:
     ) -> None:
         """Up to BATCH_ROWS tokens. Fills `logits`, which may be empty, for the last of them."""
         embed, context = self._settings.embed, self._open_handles()[1]
+        count, outputs = len(tokens), len(logits)
+        if padding := next((rows - count for rows in self.row_counts if rows >= count), 0):
+            tokens, positions = [*tokens, *[0] * padding], [*positions, *range(padding)]
+            sequences = [*sequences, *[[_PADDING_SEQUENCE]] * padding]
+        wanted = slice(count - outputs, count + padding * (outputs == count))  # the head's rows too
         embeddings = embed(tokens) if embed else None
-        batch = self._batch.filled(tokens, embeddings, positions, sequences, len(logits))
-        if self._llama.llama_decode(context, batch):
-            raise EdgespecError(f"llama.cpp failed on a pass of {len(tokens)} tokens: {reason()}")
+        batch = self._batch.filled(tokens, embeddings, positions, sequences, wanted)
+        failed = self._llama.llama_decode(context, batch)
+        if padding:
+            self.cut(_PADDING_SEQUENCE, 0)
+        if failed:
+            raise EdgespecError(f"llama.cpp failed on a pass of {count} tokens: {reason()}")
         if len(logits):
             found = self._llama.llama_get_logits(context)
             ctypes.memmove(logits.ctypes.data, found, logits.nbytes)
@@ -157,7 +170,7 @@ class _Batch:
         embeddings: NDArray[np.float32] | None,
         positions: Sequence[int],
         sequences: Sequence[Sequence[int]],
-        outputs: int,
+        outputs: slice,
     ) -> Any:
         count = self._batch.n_tokens = len(tokens)
         if embeddings is None:
@@ -167,5 +180,5 @@ class _Batch:
         self._positions[:count] = positions
         for row, own in enumerate(sequences):
             self._counts[row], self._sequences[row, : len(own)] = len(own), own
-        self._wanted[: count - outputs], self._wanted[count - outputs : count] = 0, 1
+        self._wanted[:count], self._wanted[outputs] = 0, 1
         return self._batch

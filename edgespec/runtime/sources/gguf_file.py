@@ -20,7 +20,7 @@ from edgespec.bundle.tables import Tables, read_tables_file
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.backends.contract import Backend
 from edgespec.runtime.backends.gguf import CACHE_TYPES, SPARE_CELLS, gpu_layers, open_gguf
-from edgespec.runtime.backends.llama_context import LlamaSettings
+from edgespec.runtime.backends.llama_context import REPACKED_ROWS, LlamaSettings
 from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.grammar import GrammarFactory
 from edgespec.runtime.sources.contract import Facts
@@ -30,6 +30,7 @@ from edgespec.runtime.text.template import ChatTemplate
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _PRECISIONS = {"F32": "f32", "F16": "f16", "BF16": "f16", "Q8_0": "int8", "Q4_0": "int4"}
+_REPACKED = ("int4", "Q4_K", "IQ4_NL", "MXFP4")  # by llama.cpp, on both x86 and Arm
 
 _log = logging.getLogger("edgespec")
 
@@ -99,9 +100,9 @@ class GgufFile:
         cache = CACHE_TYPES.get(kv or self._header.get(keys.CACHE, str, "f16"))
         if cache is None:
             raise UsageError(f"the gguf backend takes kv={', '.join(CACHE_TYPES)}, not {kv}")
-        settings = LlamaSettings(
-            hardware.threads, cache, gpu_layers(hardware.provider), context + SPARE_CELLS
-        )
+        offloaded = gpu_layers(hardware.provider)
+        rows = REPACKED_ROWS if self.facts.precision in _REPACKED and not offloaded else ()
+        settings = LlamaSettings(hardware.threads, cache, offloaded, context + SPARE_CELLS, rows)
         if trimmed := self._trimmed:
             embed = _embedder(self._header, trimmed.get(keys.EMBEDDING_SCALE, float))
             real = trimmed.get(keys.REAL_ARCHITECTURE, str)

@@ -10,6 +10,7 @@ from tiny_models import write_bundle
 
 import edgespec
 from edgespec.errors import EdgespecError, UsageError
+from edgespec.runtime.backends.llama_context import REPACKED_ROWS
 from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.sources.gguf_file import GgufFile
 
@@ -30,8 +31,9 @@ def model(float_file):
         yield model
 
 
-def test_each_node_of_a_tree_sees_only_its_own_path(model, reference):
-    assert model.backend == "gguf"
+@pytest.mark.parametrize("row_counts", [(), REPACKED_ROWS])
+def test_each_node_of_a_tree_sees_only_its_own_path(model, reference, row_counts):
+    model._parts.target.backend._llama.row_counts = row_counts
     check_random_trees(model._parts.target.backend, reference.logits, FLOAT16_NOISE, rounds=30)
 
 
