@@ -35,10 +35,11 @@ def test_stock_onnx_runtime_runs_the_documented_example(drafted_bundle, tmp_path
     run(tmp_path, "-c", block + "assert logits.shape == (1, 320)")
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/export.md", "docs/reports.md"]
-)
-def test_commands_run(page, tiny_source, tmp_path):
+@pytest.mark.parametrize("name", ["../README", "python", "export", "reports", "early-exit", "gguf"])
+def test_commands_run(name, tiny_source, tmp_path):
+    if name == "gguf":
+        pytest.importorskip("llama_cpp")
+    page = f"docs/{name}.md"
     text = "".join(examples(page, "sh", tiny_source)).replace("\\\n", "")
     commands = re.findall(r"(?:^|&& )(edgespec .*)", text, re.MULTILINE)
     assert commands
