@@ -9,7 +9,7 @@ from edgespec.bundle.manifest import Method
 from edgespec.errors import UsageError
 from edgespec.runtime.arguments import check_choice, check_integer, check_number
 
-DEFAULT_SPEEDUP, DEFAULT_PERIOD = 1.14, 4
+DEFAULT_SPEEDUP, DEFAULT_PERIOD = 1.16, 4
 _MOST_SPEEDUP, _MOST_TOKENS = 100, 1 << 24
 
 
