@@ -6,16 +6,24 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.runtime.backends.contract import Backend
+
 MAX_ROWS = 32
 _WINDOW = 128  # passes. Old ones drop out, so a device that heats up is followed.
+_TRIAL_EVERY, _UNEVEN_TRIAL_EVERY = 16, 96  # passes. A trial of dear rows can waste a whole one
 _REFIT_EVERY = 8
 _REFIT_SECONDS = 0.25  # of passes between fits, once there are enough: a fit takes a millisecond
 _BENDS = (1, 2, 4, 8, 12, 16)  # rows at which the cost may start to climb differently
+_ROWS = slice(1, -2)  # the terms of the bends
 _CONTEXT_UNIT = 1000
 
 # Until passes say otherwise, rows are taken to be cheap, so that they get tried.
 _PRIOR = np.array([1.0, 0.015, 0.0, 0.005, 0.02, 0.02, 0.02, 0.1, 0.01])
 _PRIOR_SPREAD = np.array([10.0, 0.1, 0.03, 0.03, 0.03, 0.03, 0.03, 0.2, 0.02])
+# Other engines' rows cost more, and unevenly: a kernel for four may take little longer than for two.
+_UNEVEN_ROW, _UNEVEN_SPREAD = 0.15, 0.2
+_UNEVEN_MARKUP = 1.1  # the guesses that barely pay are mostly the overrated ones
+_KEPT = 0.2  # of each fit, as the next one's starting point
 _NOISE = 0.06  # a pass's usual spread, relative; further out, a reading counts less and less
 _LEAST_ROW_SHARE = 0.004
 
@@ -23,19 +31,31 @@ _LEAST_ROW_SHARE = 0.004
 class PassCosts:
     """A robust regression: piecewise linear in the rows, and linear in the context."""
 
-    def __init__(self, row_counts: Sequence[int] = ()) -> None:
+    def __init__(self, row_counts: Sequence[int] = (), *, uneven: bool = False) -> None:
         """With `row_counts`, a pass is padded to the next of them, or split past the last."""
-        self._row_counts = row_counts
+        self._row_counts, self._uneven = row_counts, uneven
+        self._prior, covariance = _PRIOR.copy(), np.diag(_PRIOR_SPREAD**2)
+        if uneven:  # each stretch between two bends has a slope of its own
+            bending = np.eye(len(_BENDS)) - np.eye(len(_BENDS), k=-1)
+            covariance[_ROWS, _ROWS] += _UNEVEN_SPREAD**2 * bending @ bending.T
+            self._prior[1] = _UNEVEN_ROW
+        self._firmness = np.linalg.inv(covariance)
         self._readings: deque[tuple[int, int, float]] = deque(maxlen=_WINDOW)
         self._count = 0
         self._unfitted_seconds = 0.0
-        self._fit = _PRIOR
+        self._fit = self._prior
         self._table: list[float] = []
         self._table_context = 0
 
     @property
     def measured(self) -> bool:
         return self._count > 0
+
+    @property
+    def markup(self) -> float:
+        """On the next pass's rows. Now and then it is low, so that their cost gets measured."""
+        every, usual = (_UNEVEN_TRIAL_EVERY, _UNEVEN_MARKUP) if self._uneven else (_TRIAL_EVERY, 1)
+        return 0.5 if self._count % every == every - 1 else usual
 
     def padded(self, rows: int) -> int:
         counts = self._row_counts
@@ -47,8 +67,9 @@ class PassCosts:
         self._readings.append((self.padded(rows), context, max(seconds, 1e-9)))
         self._count += 1
         self._unfitted_seconds += seconds
-        due = self._count < _WINDOW // 4 or self._unfitted_seconds > _REFIT_SECONDS
-        if self._count <= _REFIT_EVERY or (due and self._count % _REFIT_EVERY == 0):
+        count, young = self._count, self._count < _WINDOW // 4
+        due = self._unfitted_seconds > _REFIT_SECONDS
+        if due or count <= _REFIT_EVERY or (young and count % _REFIT_EVERY == 0):
             self._unfitted_seconds = 0.0
             self._refit()
 
@@ -67,22 +88,30 @@ class PassCosts:
         rows, contexts, seconds = np.array(self._readings).T
         terms = _terms(rows, contexts)
         # The lower quartile, since disturbances only ever add time.
-        unit = np.sort(seconds / (terms @ _PRIOR))[len(seconds) // 4]
-        fit = _PRIOR if self._count <= _REFIT_EVERY else self._fit / unit
+        unit = np.sort(seconds / (terms @ self._prior))[len(seconds) // 4]
+        fit = self._prior if self._count <= _REFIT_EVERY else self._fit / unit
         relative = terms * (unit / seconds / _NOISE)[:, None]
         for _ in range(3):
             errors = np.abs(relative @ fit - 1 / _NOISE)
             trusted = relative.T / np.maximum(errors, 1)
             fit = np.linalg.solve(
-                trusted @ relative + np.diag(_PRIOR_SPREAD**-2),
-                trusted.sum(axis=1) / _NOISE + _PRIOR / _PRIOR_SPREAD**2,
+                trusted @ relative + self._firmness,
+                trusted.sum(axis=1) / _NOISE + self._firmness @ self._prior,
             )
+        if self._uneven and len(seconds) == _WINDOW and fit[0] > 0:
+            # A dear size is soon no longer used. Forgetting it would mean paying to learn it again.
+            slopes = np.cumsum(self._prior[_ROWS] + _KEPT * (fit / fit[0] - self._prior)[_ROWS])
+            self._prior[_ROWS] = np.diff(slopes.clip(0, 1), prepend=0)
         self._fit, self._table = fit * unit, []
+
+
+def costs_of(backend: Backend) -> PassCosts:
+    return PassCosts(backend.row_counts, uneven=backend.name != "native")
 
 
 def _terms(rows: NDArray[np.number], contexts: NDArray[np.number]) -> NDArray[np.float64]:
     terms = np.ones((len(rows), len(_PRIOR)))
-    terms[:, 1:-2] = np.maximum(rows[:, None] - np.array(_BENDS), 0)
+    terms[:, _ROWS] = np.maximum(rows[:, None] - np.array(_BENDS), 0)
     terms[:, -2] = contexts / _CONTEXT_UNIT
     terms[:, -1] = terms[:, -2] * (rows - 1)
     return terms

@@ -1,6 +1,6 @@
 """Decides when a pass of the draft model, or catching it up on the prompt, repays its time."""
 
-from edgespec.runtime.costs import PassCosts
+from edgespec.runtime.costs import costs_of
 from edgespec.runtime.drafters.scoring import Draft
 
 _UNKNOWN_AGREEMENT = 0.55
@@ -9,6 +9,8 @@ _PRIOR_DOUBT = 4.0  # how much experience the starting estimate counts for
 _HOPEFUL_PRIOR = 1.5
 _MEMORY = 0.98  # by round. As experience fades, a draft that was dropped gets another try.
 _UNSEEN_TOKENS = 3
+_SHORT_ANSWER = 12  # tokens
+_USUAL_ROW, _USELESS_ROW = 0.12, 0.47  # of a plain pass. Between them, the prior gain fades
 _RISKED_SHARE = 0.015  # of a request's time, on a draft that has yet to prove itself
 
 
@@ -19,9 +21,10 @@ class DraftBudget:
     """
 
     def __init__(self, draft: Draft) -> None:
-        self.costs = PassCosts(draft.backend.row_counts)
+        self.costs = costs_of(draft.backend)
         self._draft = draft
         agreement = _UNKNOWN_AGREEMENT if draft.agreement is None else draft.agreement
+        self._discount = 1.0
         self._prior = self._sober_prior = 1.3 * max(agreement - _AGREEMENT_OF_FREE_DRAFTERS, 0)
         self.reset()
 
@@ -46,9 +49,15 @@ class DraftBudget:
         self._doubted += doubt
         self._gained += gained_tokens
 
+    def note_row_costs(self, target_seconds: list[float]) -> None:
+        """A good guess is worth less where the row that checks it costs more."""
+        row = (target_seconds[3] / target_seconds[0] - 1) / 3
+        self._discount = min(max((_USELESS_ROW - row) / (_USELESS_ROW - _USUAL_ROW), 0), 1)
+
     def gain(self, doubt: float) -> float:
         """Expected tokens."""
-        return doubt * (self._gained + self._prior * _PRIOR_DOUBT) / (self._doubted + _PRIOR_DOUBT)
+        prior = self._prior * self._discount
+        return doubt * (self._gained + prior * _PRIOR_DOUBT) / (self._doubted + _PRIOR_DOUBT)
 
     def seconds_by_rows(self, context: int, target_seconds: list[float]) -> list[float]:
         if self.costs.measured:
@@ -64,5 +73,7 @@ class DraftBudget:
             return False
         # An answer's length is unknown, but one that has gone on tends to go on.
         remaining = min(room, 40 + 3 * written)
+        if self._discount < 1 and cost > saved:  # an early end would lose to plain decoding
+            remaining = min(room, _SHORT_ANSWER)
         # One round of doubt says little, so the first few count for less.
         return self._forgone / (written + _UNSEEN_TOKENS) * remaining > cost

@@ -21,7 +21,6 @@ from edgespec.runtime.tree import Node, Tree, root_of
 _MAX_DRAFT_ROWS = 10
 _MAX_DRAFT_PASSES = 8
 _FAINTEST_REACH = 0.015
-_EXPLORE_EVERY = 16  # rounds, in which rows are priced low so that their cost gets measured
 
 
 class Planner:
@@ -48,21 +47,19 @@ class Planner:
             for rows in range(self._most_rows)
         ]
         self._pace = Pace(prompt_seconds)
-        self._rounds = 0
         self._written = 1
         self._guessing = False
 
     def propose(self, history: Sequence[int], room: int) -> Tree:
         """A tree under the last token of `history`, for at most `room` more tokens."""
         self._started = perf_counter()
-        self._rounds += 1
         root, position = root_of(history), len(history)
         self._guessing = self._costs.measured and self._pace.should_guess()
         if not self._guessing:
             return Tree([root])
         seconds = self._costs.by_rows(position)
         price = self._pace.tokens_a_second(seconds[0])
-        row_price = price / 2 if self._rounds % _EXPLORE_EVERY == 0 else price
+        row_price = price * self._costs.markup
         prices = [row_price * pass_seconds for pass_seconds in seconds]
         nodes, worth = self._best_nodes(root, position, room, prices)
         for _ in range(_MAX_DRAFT_PASSES if self._draft and room > 1 else 0):
@@ -154,6 +151,7 @@ class Planner:
         if not draft.backend.trees:
             unseen = _first_chain(unseen)
         backlog, seconds = draft.backlog(history), budget.seconds_by_rows(position, target)
+        budget.note_row_costs(target)
         riding = backlog if backlog <= MAX_BACKLOG else 0
         doubt, best = 0.0, (0.0, 0, 0.0)
         for count, node in enumerate(unseen[:_MAX_DRAFT_ROWS], 1):
@@ -171,7 +169,9 @@ class Planner:
                 return 0.0
             started = perf_counter()
             draft.catch_up(history, self._cancelled)
-            self._started += perf_counter() - started  # a sunk cost, and no part of a round's
+            spent = perf_counter() - started
+            self._started += spent  # a sunk cost, and no part of a round's
+            pace.saved -= spent
         if not count or self._cancelled():
             return 0.0
         started = perf_counter()

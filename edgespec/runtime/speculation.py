@@ -6,7 +6,7 @@ from edgespec.bundle.tables import Tables
 from edgespec.errors import UsageError
 from edgespec.runtime.backends.contract import Backend
 from edgespec.runtime.chances import Chances
-from edgespec.runtime.costs import PassCosts
+from edgespec.runtime.costs import costs_of
 from edgespec.runtime.draft_budget import DraftBudget
 from edgespec.runtime.drafters.contract import Drafter
 from edgespec.runtime.drafters.draft_model import DraftModel
@@ -34,7 +34,7 @@ class Speculation:
         }
         self.draft = (draft, DraftBudget(draft)) if draft else None
         self.shallow = (shallow, DraftBudget(shallow)) if shallow else None
-        self.costs = PassCosts(target.row_counts)
+        self.costs = costs_of(target)
         self.chances = {
             (sampled, drafted): Chances(sampled=sampled, drafted=drafted)
             for sampled in (False, True)

@@ -1,11 +1,13 @@
 """The parts of the planner that learn: costs, chances and pace."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from edgespec.runtime.chances import Chances
 from edgespec.runtime.costs import PassCosts
+from edgespec.runtime.draft_budget import DraftBudget
 from edgespec.runtime.pace import Pace
 
 DEVICES = {
@@ -30,6 +32,29 @@ def test_costs_follow_a_device_that_slows_as_it_heats():
         for step in range(128):
             costs.record(1 + step % 8, 100, 0.04 + a_row * (step % 8))
         assert costs.by_rows(100)[7] - costs.by_rows(100)[0] == pytest.approx(7 * a_row, rel=0.2)
+
+
+def test_uneven_costs_are_learnt_from_few_passes_and_outlive_their_use():
+    truth = {1: 0.056, 2: 0.1, 4: 0.12, 8: 0.21}  # llama.cpp's, on a Zen 4 CPU
+    costs = PassCosts((1, 2, 4, 8, 12), uneven=True)
+    for rows in [*truth] * 3:
+        costs.record(rows, 100, truth[rows])
+    assert {n: costs.by_rows(100)[n - 1] for n in truth} == pytest.approx(truth, rel=0.05)
+    for _ in range(500):
+        costs.record(1, 100, truth[1])
+    assert {n: costs.by_rows(100)[n - 1] for n in truth} == pytest.approx(truth, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("a_row", "saved", "catches_up"), [(0.02, 0, True), (0.3, 0, False), (0.3, 9, True)]
+)
+def test_where_rows_are_dear_the_draft_reads_the_prompt_on_saved_time(a_row, saved, catches_up):
+    backend = SimpleNamespace(name="gguf", row_counts=())
+    budget = DraftBudget(SimpleNamespace(backend=backend, agreement=0.7, relative_cost=0.1))
+    budget.note_row_costs([1 + a_row * row for row in range(8)])
+    assert (budget.gain(1) > 0.6) == (a_row < 0.1)
+    found = budget.repays_catching_up(8, 1, written=1, room=128, elapsed=20, saved=saved)
+    assert found == catches_up
 
 
 def test_costs_grow_with_the_context():
