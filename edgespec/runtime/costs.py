@@ -20,7 +20,7 @@ _CONTEXT_UNIT = 1000
 # Until passes say otherwise, rows are taken to be cheap, so that they get tried.
 _PRIOR = np.array([1.0, 0.015, 0.0, 0.005, 0.02, 0.02, 0.02, 0.1, 0.01])
 _PRIOR_SPREAD = np.array([10.0, 0.1, 0.03, 0.03, 0.03, 0.03, 0.03, 0.2, 0.02])
-# Other engines' rows cost more, and unevenly: a kernel for four may take little longer than for two.
+# Other engines' rows cost more, and unevenly: four may take little longer than two.
 _UNEVEN_ROW, _UNEVEN_SPREAD = 0.15, 0.2
 _UNEVEN_MARKUP = 1.1  # the guesses that barely pay are mostly the overrated ones
 _KEPT = 0.2  # of each fit, as the next one's starting point
@@ -98,7 +98,7 @@ class PassCosts:
                 trusted @ relative + self._firmness,
                 trusted.sum(axis=1) / _NOISE + self._firmness @ self._prior,
             )
-        if self._uneven and len(seconds) == _WINDOW and fit[0] > 0:
+        if self._uneven and self._count > _REFIT_EVERY and fit[0] > 0:
             # A dear size is soon no longer used. Forgetting it would mean paying to learn it again.
             slopes = np.cumsum(self._prior[_ROWS] + _KEPT * (fit / fit[0] - self._prior)[_ROWS])
             self._prior[_ROWS] = np.diff(slopes.clip(0, 1), prepend=0)
