@@ -7,6 +7,7 @@ python tools/speculation_gain.py MODEL BACKEND PROMPTS COUNT
 
 import sys
 from collections import defaultdict
+from itertools import product
 from statistics import geometric_mean
 
 import edgespec
@@ -44,12 +45,14 @@ def speed(results: list[edgespec.Result]) -> float:
 
 
 def main(source: str, backend: str, path: str, count: str) -> None:
-    models = {speculate: edgespec.load(source, backend=backend) for speculate in ("off", "auto")}
-    for prompt in builtin_prompts("benchmark")[:2]:  # the planner learns what a pass costs
-        answer_in_turns(models, prompt)
+    one, other = (edgespec.load(source, backend=backend) for _ in range(2))
+    # The copies swap roles, since one may lie better in memory.
+    roles = [{"off": one, "auto": other}, {"off": other, "auto": one}]
+    for prompt, models in product(builtin_prompts("benchmark")[:2], roles):
+        answer_in_turns(models, prompt)  # the planner learns what a pass costs
     plain, default, changed = defaultdict(list), defaultdict(list), 0
     for prompt in even_sample(read_prompts(path), int(count)):
-        off, auto = answer_in_turns(models, prompt)
+        off, auto = answer_in_turns(roles[len(plain[prompt.category]) % 2], prompt)
         plain[prompt.category].append(off)
         default[prompt.category].append(auto)
         changed += off.tokens != auto.tokens

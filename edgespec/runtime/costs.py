@@ -22,6 +22,7 @@ _PRIOR = np.array([1.0, 0.015, 0.0, 0.005, 0.02, 0.02, 0.02, 0.1, 0.01])
 _PRIOR_SPREAD = np.array([10.0, 0.1, 0.03, 0.03, 0.03, 0.03, 0.03, 0.2, 0.02])
 # Other engines' rows cost more, and unevenly: four may take little longer than two.
 _UNEVEN_ROW, _UNEVEN_SPREAD = 0.15, 0.2
+_UNEVEN_CONTEXT_SPREAD = (0.6, 0.3)  # llama.cpp's attention is dear, and each row pays it anew
 _UNEVEN_MARKUP = 1.1  # the guesses that barely pay are mostly the overrated ones
 _KEPT = 0.2  # of each fit, as the next one's starting point
 _NOISE = 0.06  # a pass's usual spread, relative; further out, a reading counts less and less
@@ -33,11 +34,12 @@ class PassCosts:
 
     def __init__(self, row_counts: Sequence[int] = (), *, uneven: bool = False) -> None:
         """With `row_counts`, a pass is padded to the next of them, or split past the last."""
-        self._row_counts, self._uneven = row_counts, uneven
+        self._row_counts, self.uneven = row_counts, uneven
         self._prior, covariance = _PRIOR.copy(), np.diag(_PRIOR_SPREAD**2)
         if uneven:  # each stretch between two bends has a slope of its own
             bending = np.eye(len(_BENDS)) - np.eye(len(_BENDS), k=-1)
             covariance[_ROWS, _ROWS] += _UNEVEN_SPREAD**2 * bending @ bending.T
+            covariance[-2:, -2:] = np.diag(np.square(_UNEVEN_CONTEXT_SPREAD))
             self._prior[1] = _UNEVEN_ROW
         self._firmness = np.linalg.inv(covariance)
         self._readings: deque[tuple[int, int, float]] = deque(maxlen=_WINDOW)
@@ -54,7 +56,7 @@ class PassCosts:
     @property
     def markup(self) -> float:
         """On the next pass's rows. Now and then it is low, so that their cost gets measured."""
-        every, usual = (_UNEVEN_TRIAL_EVERY, _UNEVEN_MARKUP) if self._uneven else (_TRIAL_EVERY, 1)
+        every, usual = (_UNEVEN_TRIAL_EVERY, _UNEVEN_MARKUP) if self.uneven else (_TRIAL_EVERY, 1)
         return 0.5 if self._count % every == every - 1 else usual
 
     def padded(self, rows: int) -> int:
@@ -98,7 +100,7 @@ class PassCosts:
                 trusted @ relative + self._firmness,
                 trusted.sum(axis=1) / _NOISE + self._firmness @ self._prior,
             )
-        if self._uneven and self._count > _REFIT_EVERY and fit[0] > 0:
+        if self.uneven and self._count > _REFIT_EVERY and fit[0] > 0:
             # A dear size is soon no longer used. Forgetting it would mean paying to learn it again.
             slopes = np.cumsum(self._prior[_ROWS] + _KEPT * (fit / fit[0] - self._prior)[_ROWS])
             self._prior[_ROWS] = np.diff(slopes.clip(0, 1), prepend=0)

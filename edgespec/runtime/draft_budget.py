@@ -10,7 +10,8 @@ _HOPEFUL_PRIOR = 1.5
 _MEMORY = 0.98  # by round. As experience fades, a draft that was dropped gets another try.
 _UNSEEN_TOKENS = 3
 _SHORT_ANSWER = 12  # tokens
-_USUAL_ROW, _USELESS_ROW = 0.12, 0.47  # of a plain pass. Between them, the prior gain fades
+_UNEVEN_TRUST = 0.35  # of the expected gain: on other engines, far less of it comes true
+_USUAL_ROW, _USELESS_ROW = 0.2, 0.43  # of a plain pass. Between them, the prior gain fades
 _RISKED_SHARE = 0.015  # of a request's time, on a draft that has yet to prove itself
 
 
@@ -73,7 +74,8 @@ class DraftBudget:
             return False
         # An answer's length is unknown, but one that has gone on tends to go on.
         remaining = min(room, 40 + 3 * written)
-        if self._discount < 1 and cost > saved:  # an early end would lose to plain decoding
-            remaining = min(room, _SHORT_ANSWER)
+        if self.costs.uneven:  # gains are thin there, and an early end would lose to plain decoding
+            trusted = int(_UNEVEN_TRUST * remaining) if saved > cost else 0
+            remaining = max(min(room, _SHORT_ANSWER), trusted)
         # One round of doubt says little, so the first few count for less.
         return self._forgone / (written + _UNSEEN_TOKENS) * remaining > cost

@@ -46,6 +46,8 @@ class Planner:
             min(max(rows + 2, costs.padded(rows + 1) - 1), self._most_rows - 1)
             for rows in range(self._most_rows)
         ]
+        # Where the first guess costs a whole step, only several draft passes together repay it.
+        self._least_shown = costs.padded(2) - 1
         self._pace = Pace(prompt_seconds)
         self._written = 1
         self._guessing = False
@@ -61,17 +63,18 @@ class Planner:
         price = self._pace.tokens_a_second(seconds[0])
         row_price = price * self._costs.markup
         prices = [row_price * pass_seconds for pass_seconds in seconds]
-        nodes, worth = self._best_nodes(root, position, room, prices)
+        nodes, count, worth = self._best_nodes(root, position, room, prices)
         for _ in range(_MAX_DRAFT_PASSES if self._draft and room > 1 else 0):
-            doubt = self._run_draft(history, nodes, room, price, seconds)
+            shown = nodes[: max(count, self._least_shown)]
+            doubt = self._run_draft(history, shown, room, price, seconds)
             if not doubt or not self._draft:
                 break
-            nodes, new_worth = self._best_nodes(root, position, room, prices)
+            nodes, count, new_worth = self._best_nodes(root, position, room, prices)
             self._draft[1].record(doubt, new_worth - worth)
             worth = new_worth
         if self._draft:
             self._draft[0].end_proposal()
-        return Tree(nodes)
+        return Tree(nodes[:count])
 
     def learn(
         self, history: Sequence[int], tree: Tree, path: list[int], logits: Logits, seconds: float
@@ -103,8 +106,8 @@ class Planner:
 
     def _best_nodes(
         self, root: Node, position: int, room: int, prices: list[float]
-    ) -> tuple[list[Node], float]:
-        """The likeliest nodes that repay their rows, and their expected tokens less their price."""
+    ) -> tuple[list[Node], int, float]:
+        """The likeliest nodes, how many repay their rows, and their tokens less their price."""
         nodes, node, expected = [root], root, 1.0
         best_worth, best_count = expected - prices[0], 1
         waiting: list[tuple[float, int, Node, int]] = []  # (-reach, tie-break, parent, rank)
@@ -133,7 +136,7 @@ class Planner:
             expected += node.reach
             if expected - prices[rows] > best_worth:
                 best_worth, best_count = expected - prices[rows], rows + 1
-        return nodes[:best_count], best_worth
+        return nodes, best_count, best_worth
 
     def _run_draft(
         self,

@@ -45,15 +45,46 @@ def test_uneven_costs_are_learnt_from_few_passes_and_outlive_their_use():
     assert {n: costs.by_rows(100)[n - 1] for n in truth} == pytest.approx(truth, rel=0.2)
 
 
-@pytest.mark.parametrize(
-    ("a_row", "saved", "catches_up"), [(0.02, 0, True), (0.3, 0, False), (0.3, 9, True)]
-)
-def test_where_rows_are_dear_the_draft_reads_the_prompt_on_saved_time(a_row, saved, catches_up):
-    backend = SimpleNamespace(name="gguf", row_counts=())
-    budget = DraftBudget(SimpleNamespace(backend=backend, agreement=0.7, relative_cost=0.1))
+def test_uneven_costs_do_not_blame_the_rows_for_a_long_context():
+    def truth(rows, context):  # llama.cpp's, on a Zen 5 CPU
+        return {1: 0.028, 4: 0.044}[rows] + 2.7e-5 * context * (0.45 + 0.55 * rows)
+
+    costs = PassCosts((1, 4, 8), uneven=True)
+    for context in (*range(50, 110), *range(800, 860)):
+        rows = 4 if context % 3 == 0 else 1
+        costs.record(rows, context, truth(rows, context))
+    for context in (50, 850):
+        assert costs.by_rows(context)[3] == pytest.approx(truth(4, context), rel=0.05)
+
+
+def budget_on(name):
+    backend = SimpleNamespace(name=name, row_counts=())
+    return DraftBudget(SimpleNamespace(backend=backend, agreement=0.7, relative_cost=0.1))
+
+
+@pytest.mark.parametrize(("a_row", "gain"), [(0.02, 0.65), (0.315, 0.325), (0.5, 0)])
+def test_less_is_expected_of_the_draft_where_rows_are_dear(a_row, gain):
+    budget = budget_on("gguf")
     budget.note_row_costs([1 + a_row * row for row in range(8)])
-    assert (budget.gain(1) > 0.6) == (a_row < 0.1)
-    found = budget.repays_catching_up(8, 1, written=1, room=128, elapsed=20, saved=saved)
+    assert budget.gain(1) == pytest.approx(gain)
+
+
+@pytest.mark.parametrize(
+    ("name", "cost", "saved", "catches_up"),
+    [
+        ("native", 40, 0, True),
+        ("gguf", 5, 0, True),
+        ("gguf", 15, 0, False),
+        ("gguf", 15, 20, True),
+        ("gguf", 40, 50, False),
+    ],
+)
+def test_on_other_engines_the_draft_reads_a_long_prompt_on_saved_time(
+    name, cost, saved, catches_up
+):
+    found = budget_on(name).repays_catching_up(
+        cost, 10, written=17, room=128, elapsed=20, saved=saved
+    )
     assert found == catches_up
 
 

@@ -16,8 +16,8 @@ from edgespec.runtime.backends.llama_library import library, load_model, reason
 
 BATCH_ROWS = 256
 MAX_SEQUENCES = 96
-# Repacked weights take rows in fours, and each row left over reads them again: 3 cost more than 4.
-REPACKED_ROWS = (1, 2, *range(4, 33, 4))
+# Repacked weights take rows in fours, and each row left over reads them again: 2 cost about 4.
+REPACKED_ROWS = (1, *range(4, 33, 4))
 _PADDING_SEQUENCE = MAX_SEQUENCES
 _FIRST_CELLS = 1024
 
