@@ -10,7 +10,9 @@ from edgespec.runtime.backends.contract import Backend
 
 MAX_ROWS = 32
 _WINDOW = 128  # passes. Old ones drop out, so a device that heats up is followed.
-_TRIAL_EVERY, _UNEVEN_TRIAL_EVERY = 16, 96  # passes. A trial of dear rows can waste a whole one
+_TRIAL_EVERY, _TRIAL_MARKUP = 16, 0.5  # passes
+# Passes. A trial of dear rows can waste a whole one, so it waits until they have long gone unused.
+_UNEVEN_TRIAL_EVERY, _UNUSED_BEFORE_TRIAL = 32, 96
 _REFIT_EVERY = 8
 _REFIT_SECONDS = 0.25  # of passes between fits, once there are enough: a fit takes a millisecond
 _BENDS = (1, 2, 4, 8, 12, 16)  # rows at which the cost may start to climb differently
@@ -23,7 +25,7 @@ _PRIOR_SPREAD = np.array([10.0, 0.1, 0.03, 0.03, 0.03, 0.03, 0.03, 0.2, 0.02])
 # Other engines' rows cost more, and unevenly: four may take little longer than two.
 _UNEVEN_ROW, _UNEVEN_SPREAD = 0.15, 0.2
 _UNEVEN_CONTEXT_SPREAD = (0.6, 0.3)  # llama.cpp's attention is dear, and each row pays it anew
-_UNEVEN_MARKUP = 1.1  # the guesses that barely pay are mostly the overrated ones
+_UNEVEN_MARKUP = 1.4  # the guesses that barely pay are mostly the overrated ones
 _KEPT = 0.2  # of each fit, as the next one's starting point
 _NOISE = 0.06  # a pass's usual spread, relative; further out, a reading counts less and less
 _LEAST_ROW_SHARE = 0.004
@@ -43,7 +45,7 @@ class PassCosts:
             self._prior[1] = _UNEVEN_ROW
         self._firmness = np.linalg.inv(covariance)
         self._readings: deque[tuple[int, int, float]] = deque(maxlen=_WINDOW)
-        self._count = 0
+        self._count = self._last_wide = 0
         self._unfitted_seconds = 0.0
         self._fit = self._prior
         self._table: list[float] = []
@@ -56,8 +58,11 @@ class PassCosts:
     @property
     def markup(self) -> float:
         """On the next pass's rows. Now and then it is low, so that their cost gets measured."""
-        every, usual = (_UNEVEN_TRIAL_EVERY, _UNEVEN_MARKUP) if self.uneven else (_TRIAL_EVERY, 1)
-        return 0.5 if self._count % every == every - 1 else usual
+        if not self.uneven:
+            return 1 if (self._count + 1) % _TRIAL_EVERY else _TRIAL_MARKUP
+        unused = self._count - self._last_wide >= _UNUSED_BEFORE_TRIAL
+        due = unused and not (self._count + 1) % _UNEVEN_TRIAL_EVERY
+        return _TRIAL_MARKUP if due else _UNEVEN_MARKUP
 
     def padded(self, rows: int) -> int:
         counts = self._row_counts
@@ -68,6 +73,8 @@ class PassCosts:
     def record(self, rows: int, context: int, seconds: float) -> None:
         self._readings.append((self.padded(rows), context, max(seconds, 1e-9)))
         self._count += 1
+        if rows > 1:
+            self._last_wide = self._count
         self._unfitted_seconds += seconds
         count, young = self._count, self._count < _WINDOW // 4
         due = self._unfitted_seconds > _REFIT_SECONDS

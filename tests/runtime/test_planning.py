@@ -57,6 +57,17 @@ def test_uneven_costs_do_not_blame_the_rows_for_a_long_context():
         assert costs.by_rows(context)[3] == pytest.approx(truth(4, context), rel=0.05)
 
 
+@pytest.mark.parametrize(("wide_every", "trials"), [(50, 0), (10_000, 5)])
+def test_dear_rows_are_tried_only_once_they_have_gone_unused(wide_every, trials):
+    costs, tried = PassCosts((1, 4, 8), uneven=True), 0
+    for step in range(700):
+        trial = costs.markup < 1
+        tried += trial
+        rows = 4 if trial or step % wide_every == 0 else 1
+        costs.record(rows, 100, 0.04 + 0.02 * rows)
+    assert tried == trials
+
+
 def budget_on(name):
     backend = SimpleNamespace(name=name, row_counts=())
     return DraftBudget(SimpleNamespace(backend=backend, agreement=0.7, relative_cost=0.1))
