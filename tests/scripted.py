@@ -23,13 +23,16 @@ class ScriptedDrafter:
     """Knows the whole text, and tells the truth this share of the time."""
 
     def __init__(self, text, truthfulness, vocabulary=320):
-        self.next = {tuple(text[max(i - 8, 0) : i]): text[i] for i in range(1, len(text))}
+        self.followers = {}  # several, where the text repeats itself and then goes another way
+        for i in range(1, len(text)):
+            self.followers.setdefault(tuple(text[max(i - 8, 0) : i]), []).append(text[i])
         self.truthfulness, self.vocabulary = truthfulness, vocabulary
         self.random = random.Random(0)
 
     def guess(self, context):
-        truth = self.next.get(context, 5)
-        wrong = [(truth + self.random.randrange(1, 300)) % self.vocabulary for _ in range(2)]
+        followers = self.followers.get(context, [5])
+        truth = followers[-1]
+        wrong = self.random.sample(sorted(set(range(self.vocabulary)) - set(followers)), 2)
         tokens = [truth, wrong[0]] if self.random.random() < self.truthfulness else wrong
         if 0 < self.truthfulness < 1:
             self.random.shuffle(tokens)
