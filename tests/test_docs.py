@@ -41,6 +41,7 @@ def test_commands_run(name, tiny_source, tmp_path):
         pytest.importorskip("llama_cpp")
     page = f"docs/{name}.md"
     text = "".join(examples(page, "sh", tiny_source)).replace("\\\n", "")
+    text = re.sub(r"speedup=[\d.]+", "speedup=1.02", text)  # a tiny model has little to skip
     commands = re.findall(r"(?:^|&& )(edgespec .*)", text, re.MULTILINE)
     assert commands
     for command in commands:
