@@ -21,7 +21,7 @@ install_edgespec() {
   fi
   pkg install -y python python-pip python-numpy clang cmake ninja git
   python -m venv --system-site-packages "$environment"  # to see Termux's build of numpy
-  "$environment/bin/python" -m pip install 'jinja2>=3.1.6' 'typer>=0.15' 'rich>=13' \
+  "$environment/bin/python" -m pip install 'jinja2>=3.1.6' 'typer>=0.16' 'rich>=13' \
     'starlette>=1.0' 'uvicorn>=0.40'
   # Before 3.13, Python calls Android "linux", and pip would try to build onnxruntime.
   "$environment/bin/python" -m pip install --no-deps --force-reinstall "$source"
@@ -42,6 +42,7 @@ if (($# == 2)) || [[ ! -x $environment/bin/edgespec ]]; then
   install_edgespec "${2:-$(dirname "$0")/..}"
 fi
 
+export TERMUX_VERSION=${TERMUX_VERSION:-unknown}  # by which edgespec knows to ask for a key
 termux-wake-lock || true  # or Android pauses the server once the browser is in front
 trap 'termux-wake-unlock || true' EXIT
 "$environment/bin/edgespec" serve "$1" --backend native --port "${EDGESPEC_PORT:-8000}" 2>&1 |

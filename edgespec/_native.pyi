@@ -18,7 +18,9 @@ class Rotary:
     def __init__(self, frequencies: Sequence[float], scale: float, /) -> None: ...
 
 class LayerShape:
-    def __init__(self, window: int, rotary: int, key_bits: int, value_bits: int, /) -> None: ...
+    def __init__(
+        self, window: int, rotary: int, key_bits: int, value_bits: int, key_bias: Sequence[float], /
+    ) -> None: ...
 
 class Shape:
     hidden: int

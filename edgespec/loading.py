@@ -1,30 +1,23 @@
 """Joins export to the runtime: any kind of source in, a model out."""
 
-import contextlib
 import logging
-import os
-import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from edgespec.bundle.cache_modes import KV_MODES
 from edgespec.bundle.gguf_keys import TARGET_NAME
 from edgespec.bundle.kinds import Name, gguf_path, is_bundle, is_checkpoint, is_optimum_folder
-from edgespec.bundle.manifest import VERSION, Bundle
+from edgespec.bundle.manifest import Bundle
 from edgespec.bundle.reading import open_bundle
-from edgespec.cache import cache_folder, entry_name
-from edgespec.errors import EdgespecError, UsageError
-from edgespec.export.progress import Progress, silent
+from edgespec.errors import UsageError
+from edgespec.export.cached import CachedExport
+from edgespec.export.progress import Progress, on_terminal, silent
 from edgespec.runtime.arguments import check_choice, check_integer
 from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.model import Model
 from edgespec.runtime.parts import Parts, open_parts
 from edgespec.runtime.sources.bundled import Bundled
 from edgespec.runtime.sources.contract import Source
-
-Opened = TypeVar("Opened")
 
 _log = logging.getLogger("edgespec")
 
@@ -55,7 +48,8 @@ def load(
 ) -> Model:
     """Open a stored model. What the backend cannot run as it is, is exported into the cache."""
     loading = Loading(source, draft, backend, provider, threads, context, kv, draft_provider)
-    return Model(load_parts(loading))
+    with on_terminal() as progress:
+        return Model(load_parts(loading, progress))
 
 
 def load_parts(loading: Loading, progress: Progress = silent) -> Parts:
@@ -80,7 +74,7 @@ def load_parts(loading: Loading, progress: Progress = silent) -> Parts:
             other_draft = find_source(draft, backend if is_checkpoint(draft) else "auto", progress)
     if other_draft and type(other_draft) is not type(target) and loading.draft_provider is None:
         draft_hardware = Hardware(threads=loading.threads)  # the target's may not suit its format
-    return open_parts(
+    parts = open_parts(
         target,
         hardware,
         other_draft=other_draft,
@@ -88,6 +82,13 @@ def load_parts(loading: Loading, progress: Progress = silent) -> Parts:
         context=loading.context,
         kv=loading.kv,
     )
+    if draft is not None and not parts.target.backend.batch_invariant:
+        _log.warning(
+            "on %s the draft is used only with speculate=draft, since it can change tokens there",
+            parts.target.backend.name,
+        )
+    bundles = [each.bundle for each in (target, other_draft) if isinstance(each, Bundled)]
+    return replace(parts, files=[file for bundle in bundles for file in bundle.held.values()])
 
 
 def find_source(source: Name, backend: str = "auto", progress: Progress = silent) -> Source:
@@ -107,7 +108,7 @@ def find_source(source: Name, backend: str = "auto", progress: Progress = silent
 def find_bundle(source: Name, progress: Progress = silent) -> Bundle:
     if is_bundle(source):
         return open_bundle(Path(source).expanduser())
-    return _cached_export(source, None, "bundles", open_bundle, progress)
+    return CachedExport([source], progress).bundle()
 
 
 def _gguf_file(path: Path) -> Source:
@@ -117,45 +118,10 @@ def _gguf_file(path: Path) -> Source:
 
 
 def _exported(source: Name, draft: Name | None, backend: str, progress: Progress) -> Source:
+    cached = CachedExport([source] if draft is None else [source, draft], progress)
     if backend != "gguf":
-        return Bundled(_cached_export(source, draft, "bundles", open_bundle, progress))
+        return Bundled(cached.bundle())
     from edgespec.runtime.backends.llama_library import library
 
     library()  # before an export that nothing could run
-    return _cached_export(source, draft, "gguf", lambda at: _gguf_file(at / TARGET_NAME), progress)
-
-
-def _cached_export(
-    source: Name,
-    draft: Name | None,
-    shelf: str,
-    open_: Callable[[Path], Opened],
-    progress: Progress,
-) -> Opened:
-    names = [os.fspath(name) for name in (source, draft) if name is not None]
-    folder = cache_folder() / shelf / entry_name(names, VERSION)
-    with contextlib.suppress(EdgespecError):  # absent or damaged: export it again
-        return open_(folder)
-    try:
-        from edgespec.export.pipeline import export_bundle, export_gguf
-        from edgespec.export.recipe import Recipe
-        from edgespec.export.resuming import exclusive
-
-        with exclusive(folder.name):
-            with contextlib.suppress(EdgespecError):  # another first run has just finished
-                return open_(folder)
-            shutil.rmtree(folder, ignore_errors=True)
-            recipe = Recipe(names[0], names[1] if draft is not None else None)
-            if shelf == "gguf":
-                export_gguf(recipe, folder, progress=progress)
-            else:
-                settings = export_bundle(recipe, folder, progress=progress).manifest.settings
-                if "conversion" in settings:
-                    _log.warning("%s: %s", names[0], settings["conversion"])
-            return open_(folder)
-    except ImportError as error:
-        raise EdgespecError(
-            f"{names[0]} is not a bundle, and exporting it needs the package {error.name}"
-        ) from error
-    except OSError as error:
-        raise EdgespecError(f"cannot use the cache, which EDGESPEC_CACHE moves: {error}") from error
+    return cached.gguf(lambda folder: _gguf_file(folder / TARGET_NAME))

@@ -70,7 +70,8 @@ std::vector<double> time_reads(Pool& pool, size_t mebibytes, int repeats) {
 
 void bind_shape(nb::module_& module) {
   nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float>());
-  nb::class_<LayerShape>(module, "LayerShape").def(nb::init<int, int, int, int>());
+  nb::class_<LayerShape>(module, "LayerShape")
+      .def(nb::init<int, int, int, int, std::vector<float>>());
   nb::class_<Shape>(module, "Shape")
       .def(nb::init<>())
       .def_rw("hidden", &Shape::hidden)

@@ -67,7 +67,8 @@ LayerCache::LayerCache(const Shape& shape, const LayerShape& layer)
     : keys_(shape, layer.key_bits, false),
       values_(shape, layer.value_bits, true),
       precise_keys_(shape, 8, false),
-      precise_values_(shape, 8, true) {}
+      precise_values_(shape, 8, true),
+      positions_(layer.key_bias.empty() ? 0 : shape.kv_heads) {}
 
 template <class Self, class Visit> void LayerCache::each_precise(Self& self, const Visit& visit) {
   if (self.keys_.bits() == 4) visit(self.precise_keys_);
@@ -77,6 +78,7 @@ template <class Self, class Visit> void LayerCache::each_precise(Self& self, con
 void LayerCache::describe(Attention& job) {
   job.sink_pages = tallies() ? int(tallies_[0].size()) : sink_pages_;
   job.attention = tallies() ? tallies_[job.head].data() : nullptr;
+  job.bias.positions = positions_.empty() ? nullptr : positions_[job.head].data();
   job.keys = keys_.table();
   job.values = values_.table();
   job.precise_keys = (keys_.bits() == 4 ? precise_keys_ : keys_).table();
@@ -93,11 +95,13 @@ void LayerCache::allocate(Arena& arena, int first_slot, int end_slot) {
   for (PageStore* store : {&keys_, &values_})
     store->allocate(arena, std::max(first_slot, store->bits() == 4 ? sinks : 0), end_slot);
   for (std::vector<float>& tally : tallies_) tally.resize(end_slot);
+  for (std::vector<int>& positions : positions_) positions.resize(divide_up(end_slot, kPage) * kPage);
   each_precise(*this, [&](PageStore& store) { store.allocate(arena, first_slot, end_slot); });
 }
 
-void LayerCache::write(const Kernels& kernels, int head, int slot, const float* key,
+void LayerCache::write(const Kernels& kernels, int head, int slot, int position, const float* key,
                        const float* value) {
+  if (!positions_.empty()) positions_[head][slot] = position;
   for (PageStore* store : {&keys_, &precise_keys_})
     if (store->has(slot / kPage)) store->write(kernels, head, slot, key);
   for (PageStore* store : {&values_, &precise_values_})
@@ -105,6 +109,7 @@ void LayerCache::write(const Kernels& kernels, int head, int slot, const float* 
 }
 
 void LayerCache::move(int head, int from, int to) {
+  if (!positions_.empty()) positions_[head][to] = positions_[head][from];
   for (PageStore* store : {&keys_, &values_, &precise_keys_, &precise_values_})
     if (store->has(to / kPage)) store->move(head, from, to);
 }
@@ -156,6 +161,7 @@ void LayerCache::keep_salient(int length, float share) {
       const int salient = order[rising], faint = order[sinking++];
       for (PageStore* store : {&precise_keys_, &precise_values_}) store->move(head, salient, faint);
       for (PageStore* store : {&keys_, &values_}) store->move(head, faint, salient);
+      if (!positions_.empty()) std::swap(positions_[head][salient], positions_[head][faint]);
     }
   }
   tallies_.clear();

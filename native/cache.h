@@ -55,7 +55,8 @@ class LayerCache {
   size_t bytes(int slots) const;
 
   void allocate(Arena& arena, int first_slot, int end_slot);
-  void write(const Kernels& kernels, int head, int slot, const float* key, const float* value);
+  void write(const Kernels& kernels, int head, int slot, int position, const float* key,
+             const float* value);
   void move(int head, int from, int to);
   // Drops precise pages that neither `length` nor the `held` length needs.
   void slide_window(int length, int held);
@@ -69,6 +70,7 @@ class LayerCache {
 
   PageStore keys_, values_, precise_keys_, precise_values_;
   int sink_pages_ = 1;
+  std::vector<std::vector<int>> positions_;  // [head][slot], where a key bias needs them
   std::vector<std::vector<float>> tallies_;  // [head][slot], while a prompt is being read
 };
 

@@ -22,7 +22,8 @@ Decoder::Decoder(std::shared_ptr<Pool> pool, const Kernels& kernels, Shape shape
       shape_(checked(std::move(shape))),
       weights_(shape_, pool_->threads()),
       slots_(shape_.layers.size()),
-      misses_(2 * shape_.layers.size()) {
+      misses_(2 * shape_.layers.size()),
+      all_angles_(shape_.rotaries.size()) {
   for (const LayerShape& layer : shape_.layers) caches_.emplace_back(shape_, layer);
   truncate(0);
 }
@@ -114,9 +115,23 @@ void Decoder::begin_pass(const std::vector<Node>& nodes, const Depth& depth) {
       angles += kMaxHeadDim;
     }
   }
+  extend_angles(length_ + int(nodes.size()));
   paths_.reserve(steps);
   for (size_t layer = 0; layer < caches_.size(); ++layer)
     for (size_t row = 0; row < rows; ++row) slots_[layer].add(!skips(depth, row, 2 * layer));
+}
+
+void Decoder::extend_angles(int positions) {
+  for (const LayerShape& layer : shape_.layers) {
+    if (layer.key_bias.empty()) continue;
+    const Rotary& rotary = shape_.rotaries[layer.rotary];
+    const size_t pairs = rotary.frequencies.size();
+    std::vector<float>& angles = all_angles_[layer.rotary];
+    for (size_t end = angles.size(); end < 2 * pairs * positions; end += 2 * pairs) {
+      angles.resize(end + 2 * pairs);
+      rotary_angles(rotary, int(end / (2 * pairs)), &angles[end], &angles[end + pairs]);
+    }
+  }
 }
 
 void Decoder::trace_paths(size_t layer) {

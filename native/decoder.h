@@ -71,6 +71,7 @@ class Decoder {
   }
   void begin_pass(const std::vector<Node>& nodes, const Depth& depth);
   void drop_pending();
+  void extend_angles(int positions);
   void trace_paths(size_t layer);
 
   bool any_row(size_t sublayer, const Depth& depth, Step step) const;
@@ -88,6 +89,7 @@ class Decoder {
   void place_head(size_t layer, int row, float* head, const std::vector<float>& norm) const;
   void store_keys(size_t layer);
   void attend(size_t layer);
+  KeyBias key_bias_of(size_t layer, int head, int* columns) const;
   void attend_queries(size_t layer, int head, int first, int count, int thread);
   void widen(const LayerWeights& layer);
   void add_to_stream(float* stream, const Matrix& matrix, const Activations& input,
@@ -103,6 +105,8 @@ class Decoder {
   std::vector<Slots> slots_;
   // By sublayer, [1 + pending nodes][hidden]: its update less the adapter's, where it last ran.
   std::vector<std::vector<float>> misses_;
+  // By rotary, [positions][cosines, then sines]. Only layers with a key bias need them.
+  std::vector<std::vector<float>> all_angles_;
   int length_ = 0;
   int whole_ = 0;  // the committed tokens before the first that skipped anything
   int held_ = 0;  // where the last rewind ended: the likeliest place for the next one

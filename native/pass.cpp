@@ -96,7 +96,8 @@ void Decoder::multiply(const Matrix& matrix, int panel, const Activations& input
 
 void Decoder::project_qkv(const LayerWeights& layer) {
   const Matrix* matrices[] = {&layer.q, &layer.k, &layer.v};
-  const std::vector<float>* biases[] = {&layer.q_bias, &layer.k_bias, &layer.v_bias};
+  // The values' bias is added after attention, whose weights sum to 1, and so is never rounded.
+  const std::vector<float> none, *biases[] = {&layer.q_bias, &layer.k_bias, &none};
   const size_t stride = layer.q.rows + 2 * layer.k.rows;
   pool_->run(int(layer.q.panels.size() + 2 * layer.k.panels.size()), [&](int panel, int) {
     float* target = qkv_.data();
@@ -124,7 +125,6 @@ void Decoder::place_head(size_t layer, int row, float* head, const std::vector<f
     kernels_.turn(head, cosines, cosines + kMaxHeadDim / 2,
                   int(shape_.rotaries[rotary].frequencies.size()));
   }
-  if (caches_[layer].rotates_keys()) kernels_.hadamard(head, size);
 }
 
 void Decoder::store_keys(size_t layer) {
@@ -139,8 +139,10 @@ void Decoder::store_keys(size_t layer) {
       std::copy_n(source, size, key);
       std::copy_n(source + shape_.kv_heads * size, size, value);
       place_head(layer, row, key, weights_.layers[layer].k_norm);
+      if (cache.rotates_keys()) kernels_.hadamard(key, size);
       if (cache.rotates_values()) kernels_.hadamard(value, size);
-      cache.write(kernels_, head, first_slot + row, key, value);
+      const int depth = pending_[pending_.size() - pass_rows_ + running_[row]].depth;
+      cache.write(kernels_, head, first_slot + row, length_ + depth - 1, key, value);
     }
   });
 }
@@ -161,6 +163,22 @@ void Decoder::attend(size_t layer) {
   });
 }
 
+// Two terms for each pair of channels that has a bias: its cosine, then its sine.
+KeyBias Decoder::key_bias_of(size_t layer, int head, int* columns) const {
+  const LayerShape& shape = shape_.layers[layer];
+  KeyBias bias{};
+  if (shape.key_bias.empty()) return bias;
+  const int pairs = int(shape_.rotaries[shape.rotary].frequencies.size());
+  const float* values = shape.key_bias.data() + head * shape_.head_dim;
+  for (int pair = 0; pair < pairs; ++pair) {
+    if (values[pair] == 0 && values[pairs + pair] == 0) continue;
+    columns[bias.terms++] = pair;
+    columns[bias.terms++] = pairs + pair;
+  }
+  bias.columns = columns, bias.angles = all_angles_[shape.rotary].data(), bias.width = 2 * pairs;
+  return bias;
+}
+
 // A key head's queries are numbered row by row.
 void Decoder::attend_queries(size_t layer, int head, int first, int count, int thread) {
   const int size = shape_.head_dim, committed = slots_[layer].committed();
@@ -168,12 +186,22 @@ void Decoder::attend_queries(size_t layer, int head, int first, int count, int t
   const size_t stride = size_t(shape_.heads + 2 * shape_.kv_heads) * size;
   const float scale = shape_.attention_scale;
   LayerCache& cache = caches_[layer];
-  alignas(64) float vectors[kMaxQueries][kMaxHeadDim];
+  alignas(64) float vectors[kMaxQueries][kMaxHeadDim], factors[kMaxQueries][kMaxHeadDim];
   Query queries[kMaxQueries];
+  int columns[kMaxHeadDim];
+  Attention job{};
+  job.bias = key_bias_of(layer, head, columns), job.bias.factors = factors[0];
   for (int i = 0; i < count; ++i) {
     const int row = (first + i) / group, column = (head * group + (first + i) % group) * size;
     std::copy_n(qkv_.data() + row * stride + column, size, vectors[i]);
     place_head(layer, row, vectors[i], weights_.layers[layer].q_norm);
+    for (int term = 0; term < job.bias.terms; term += 2) {
+      const float *q = vectors[i], *bias = shape_.layers[layer].key_bias.data() + head * size;
+      const int a = columns[term], b = columns[term + 1];
+      factors[i][term] = (q[a] * bias[a] + q[b] * bias[b]) * scale;
+      factors[i][term + 1] = (q[b] * bias[a] - q[a] * bias[b]) * scale;
+    }
+    if (cache.rotates_keys()) kernels_.hadamard(vectors[i], size);
     for (int d = 0; d < size; ++d) vectors[i][d] *= scale;
     const int depth = path_starts_[row + 1] - path_starts_[row];
     const int precise = std::min(LayerCache::precise_page(committed + depth - 1), committed / kPage);
@@ -184,7 +212,6 @@ void Decoder::attend_queries(size_t layer, int head, int first, int count, int t
                   paths_.data() + path_starts_[row],
                   depth};
   }
-  Attention job{};
   job.head = head, job.head_dim = size, job.committed = committed;
   job.softcap = shape_.attention_softcap;
   job.queries = queries, job.count = count;
@@ -193,6 +220,9 @@ void Decoder::attend_queries(size_t layer, int head, int first, int count, int t
   kernels_.attend(job);
   if (cache.rotates_values())
     for (int i = 0; i < count; ++i) kernels_.hadamard(queries[i].out, size);
+  const std::vector<float>& value_bias = weights_.layers[layer].v_bias;
+  for (int i = 0; i < count && !value_bias.empty(); ++i)
+    for (int d = 0; d < size; ++d) queries[i].out[d] += value_bias[head * size + d];
 }
 
 // A panel of gate and up is exactly one block of the next input, so it is quantised on the spot.

@@ -38,6 +38,9 @@ void Shape::check() const {
     require(layer.rotary >= -1 && layer.rotary < int(rotaries.size()), "a rotary is missing");
     require(known_bits(layer.key_bits) && known_bits(layer.value_bits),
             "cache entries must have 4, 8 or 16 bits");
+    require(layer.key_bias.empty() ||
+                (layer.rotary >= 0 && layer.key_bias.size() == size_t(kv_heads) * head_dim),
+            "a key bias needs a rotary, and a value for each channel");
   }
   for (const Rotary& rotary : rotaries) {
     require(2 * rotary.frequencies.size() <= size_t(head_dim), "a rotary is wider than a head");

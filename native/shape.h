@@ -16,6 +16,9 @@ struct LayerShape {
   int window = 0;   // 0 sees everything
   int rotary = -1;  // -1 does not turn
   int key_bits = 16, value_bits = 16;
+  // Empty, or [kv_heads][head_dim]: a bias of the keys' rotated channels that is too large to be
+  // rounded with them. The cache holds keys without it, and attention adds its share of the scores.
+  std::vector<float> key_bias = {};
 };
 
 struct Shape {

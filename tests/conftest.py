@@ -1,11 +1,11 @@
 """Bundles that many tests share, and a cache of their own."""
 
+import own_cores  # noqa: F401 - before numpy counts the cores
 import pytest
-from tiny_models import write_tiny_checkpoint
+from tiny_models import FEW_PROMPTS, quick_recipe, write_tiny_checkpoint
 
 import edgespec
 from edgespec.export.pipeline import export_bundle
-from edgespec.export.recipe import Recipe
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -19,11 +19,8 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def few_prompts(tmp_path_factory):
-    path = tmp_path_factory.mktemp("prompts") / "few.jsonl"
-    topics = ("rain", "bread", "the moon", "a bicycle", "sleep", "the sea", "a library", "salt")
-    path.write_text("".join(f'{{"prompt": "Tell me about {topic}."}}\n' for topic in topics))
-    return path
+def few_prompts():
+    return FEW_PROMPTS
 
 
 @pytest.fixture(scope="session")
@@ -32,10 +29,14 @@ def tiny_source(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def drafted_bundle(tmp_path_factory, tiny_source, few_prompts):
+def drafted_bundle(tmp_path_factory, tiny_source):
     """A tiny model that is its own draft, with a trimmed head."""
     folder = tmp_path_factory.mktemp("bundles") / "drafted"
-    recipe = Recipe(str(tiny_source), str(tiny_source), trim_vocab=200, calibration=few_prompts)
+    recipe = quick_recipe(
+        tiny_source,
+        tiny_source,
+        trim_vocab=200,
+    )
     return export_bundle(recipe, folder).folder
 
 
@@ -46,6 +47,6 @@ def tiny(drafted_bundle):
 
 
 @pytest.fixture(scope="session")
-def smol_bundle(tmp_path_factory, few_prompts):
+def smol_bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundles") / "smol"
-    return export_bundle(Recipe(SMOL, calibration=few_prompts), folder).folder
+    return export_bundle(quick_recipe(SMOL), folder).folder

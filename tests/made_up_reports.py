@@ -106,4 +106,8 @@ def _row(category, method, speed) -> Row:
         python_share=0.031 if ours else None,
         peak_memory_bytes=1_210_000_000 if method == figures.DEFAULT else None,
         identical=method != "llama.cpp lookup",
+        speedup_interval=(0.9 * gain, 1.1 * gain),
+        drafted=5000 * guesses if ours else None,
+        passes_by_depth=[1200 // n**2 for n in range(1, 11)] if ours and guesses else None,
+        prompt_speeds=[speed * (1 + (len(method) * n % 5) / 50) for n in range(5)],
     )

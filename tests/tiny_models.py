@@ -1,17 +1,20 @@
 """Tiny random checkpoints of every family, and bundles made from them."""
 
+import dataclasses
 import json
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.writing import write_manifest
 from edgespec.export.checkpoint import open_checkpoint
 from edgespec.export.model_writer import copy_text, write_model
+from edgespec.export.recipe import Recipe
 
+FEW_PROMPTS = Path(__file__).with_name("few_prompts.jsonl")
 VOCABULARY = 320
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 0, 1 and 2
 STOP_TOKENS = (2, 0)
@@ -146,6 +149,23 @@ def write_transformers_checkpoint(folder, family, **config_overrides) -> Path:
     return Path(folder)
 
 
+def quick_recipe(target, draft=None, **flags):
+    """An export that answers a few prompts, and not all the built-in ones."""
+    names = str(target), draft and str(draft)
+    return Recipe(*names, calibration=FEW_PROMPTS, tables_from_calibration=True, **flags)
+
+
+def edit_weights(folder, change):
+    """`change` edits the dictionary of tensors in place."""
+    weights = load_file(Path(folder) / "model.safetensors")
+    change(weights)
+    save_file(weights, Path(folder) / "model.safetensors", {"format": "pt"})
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def transformers_logits(folder, tokens) -> np.ndarray:
     """The reference: float32 [tokens, vocabulary]."""
     import torch
@@ -163,6 +183,7 @@ def write_bundle(checkpoint_folder, folder, precision="f16"):
     folder.mkdir(parents=True, exist_ok=True)
     checkpoint = open_checkpoint(str(checkpoint_folder))
     target = write_model(checkpoint, folder, "target", precision)
+    target = dataclasses.replace(target, fingerprint=checkpoint.fingerprint)
     return write_manifest(folder, Manifest(target, copy_text(checkpoint, folder)))
 
 

@@ -30,13 +30,8 @@ def check_bundle(bundle: Bundle) -> None:
     if len(manifest.files) > MAX_FILES:
         raise EdgespecError(f"{where} lists more than {MAX_FILES} files")
 
-    used = [manifest.text.tokenizer, manifest.text.chat_template]
-    used.append(manifest.speculation.tables if manifest.speculation else None)
-    used.append(manifest.adapters.weights if manifest.adapters else None)
-    for model in models.values():
-        used += [model.weights, *model.graphs.values()]
-    for name in used:
-        if name is not None and name not in manifest.files:
+    for name in manifest.used_files:
+        if name not in manifest.files:
             raise EdgespecError(f"{where} uses {name!r:.200}, which is not among its files")
     for name, record in manifest.files.items():
         _check_file(bundle.folder, name, record)

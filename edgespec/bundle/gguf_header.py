@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+from edgespec.bundle import gguf_keys as keys
+from edgespec.bundle.integrity import check_seal, sealed_size
 from edgespec.errors import EdgespecError
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 128 << 20
-_MAX_ENTRIES = 1 << 22  # of one list
+_MAX_ENTRIES = 1 << 22  # of all lists together
+_MAX_NAMES = 1 << 16  # keys, or tensors
 _MAX_DIMENSIONS = 4
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
@@ -45,6 +48,26 @@ class GgufHeader:
             raise self.damage(f"{key} is {value!r:.60}, which is no usable {kind.__name__}")
         return value
 
+    def token_ids(self, key: str) -> list[int]:
+        ids, size = self.get(key, list, []), len(self.get("tokenizer.ggml.tokens", list))
+        if not all(type(id) is int and 0 <= id < size for id in ids):
+            raise self.damage(f"{key} is no list of token ids")
+        return ids
+
+    @property
+    def is_as_exported(self) -> bool:
+        """llama.cpp's quantiser keeps our keys in the files that it makes of ours."""
+        seal = self.get(keys.SEAL, str, "")
+        resized = bool(seal) and sealed_size(seal) != self.path.stat().st_size
+        return keys.FORMAT in self.metadata and not resized
+
+    def check_ours(self) -> None:
+        """Refuse a file of edgespec's that is damaged, or too new."""
+        if (version := self.get(keys.FORMAT, int, 0)) > keys.VERSION:
+            raise EdgespecError(f"{self.path} has edgespec's version {version}; upgrade edgespec")
+        if version > 1 or keys.SEAL in self.metadata:
+            check_seal(self.path, self.get(keys.SEAL, str))
+
     def damage(self, what: str) -> EdgespecError:
         return EdgespecError(f"{self.path} is damaged: {what}")
 
@@ -62,7 +85,7 @@ def read_header(path: Path) -> GgufHeader:
 class _Reader:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file, self._size = path, file, path.stat().st_size
-        self._place, self._reading = 0, "its header"
+        self._place, self._reading, self._entries = 0, "its header", 0
 
     def header(self) -> GgufHeader:
         if (start := self._file.read(8))[:4] != MAGIC:
@@ -74,7 +97,7 @@ class _Reader:
             raise EdgespecError(
                 f"{self._path} has GGUF version {version}; edgespec reads 2 and 3, little-endian"
             )
-        tensor_count, key_count = self._count(), self._count()
+        tensor_count, key_count = self._count(_MAX_NAMES), self._count(_MAX_NAMES)
         metadata: dict[str, Any] = {}
         for _ in range(key_count):
             key = self._name(metadata, "the key")
@@ -122,7 +145,9 @@ class _Reader:
 
     def _value(self, kind: int, count: int | None = None) -> Any:
         if kind == _ARRAY and count is None:
-            return self._value(self._number("I"), self._count())
+            kind, count = self._number("I"), self._count(_MAX_ENTRIES - self._entries)
+            self._entries += count
+            return self._value(kind, count)
         if kind == _STRING:
             return self._text() if count is None else [self._text() for _ in range(count)]
         if kind not in _NUMBERS:
@@ -130,9 +155,9 @@ class _Reader:
         code = _NUMBERS[kind]
         return self._number(code) if count is None else list(self._numbers(code, count))
 
-    def _count(self) -> int:
-        if (count := self._number("Q")) > _MAX_ENTRIES:
-            raise self._damage(f"has {count:,} entries, and the most is {_MAX_ENTRIES:,}")
+    def _count(self, most: int) -> int:
+        if (count := self._number("Q")) > most:
+            raise self._damage(f"has {count:,} entries, and there is room for {most:,}")
         return int(count)
 
     def _text(self) -> str:

@@ -1,11 +1,15 @@
 """What edgespec adds to the GGUF files that it writes. `docs/gguf.md` is the reference."""
 
-VERSION = 1
+VERSION = 2  # version 1 has no seal, hash, fingerprint or list of end tokens
 TARGET_NAME, DRAFT_NAME, TRIMMED_NAME = "target.gguf", "draft.gguf", "draft-trimmed.gguf"
 
 FORMAT = "edgespec.version"
+SEAL = "edgespec.seal"
+FINGERPRINT = "edgespec.fingerprint"
+STOP_TOKENS = "edgespec.stop_tokens"
 # In the target. Files lie in its own folder.
 TABLES = "edgespec.tables"
+TABLES_HASH = "edgespec.tables_sha256"
 DRAFT = "edgespec.draft"
 TRIMMED_DRAFT = "edgespec.trimmed_draft"
 AGREEMENT = "edgespec.draft_agreement"

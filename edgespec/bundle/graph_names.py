@@ -48,6 +48,11 @@ def layer_mask(layer: int) -> str:
     return f"mask.{layer}"
 
 
+def slot_positions(layer: int | None = None) -> str:
+    """int64 [slots], in packed graphs of models with key biases. A gated one has one a layer."""
+    return "slot_positions" if layer is None else f"slot_positions.{layer}"
+
+
 def mask(window: int) -> str:
     """float32 [1, 1, rows, slots], for the layers with this window."""
     return f"mask_{window}" if window else "mask"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 from edgespec.bundle.gguf_header import MAGIC
@@ -11,6 +12,13 @@ from edgespec.errors import UsageError
 
 Name = str | os.PathLike[str]
 _UNUSABLE = (OSError, RuntimeError, ValueError)  # such a name may still be a Hugging Face id
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+
+
+def hub_id(source: Name) -> str | None:
+    """Only text of the form owner/name is ever sent to the hub, and only if no path has it."""
+    is_id = isinstance(source, str) and _HUB_ID.fullmatch(source) and not os.path.lexists(source)
+    return str(source) if is_id else None
 
 
 def is_bundle(source: Name) -> bool:

@@ -67,6 +67,11 @@ def head_name(tensor_names: Container[str]) -> str:
     return next(name for name in (TRIMMED_HEAD, "head", "embedding") if name in tensor_names)
 
 
+def has_separable_key_bias(tensor_names: Container[str], layer: int) -> bool:
+    """Whether the keys can be cached without their bias. A norm would mix the two."""
+    return f"layers.{layer}.k_bias" in tensor_names and f"layers.{layer}.k_norm" not in tensor_names
+
+
 def is_optional(name: str) -> bool:
     return name == "head" or name.rpartition(".")[2] in OPTIONAL_LAYER_TENSORS
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from edgespec.bundle.integrity import OpenFile
+
 MANIFEST_NAME = "edgespec.json"
-VERSION = 2  # version 1 is the same without `early_exit`
+VERSION = 3  # the earlier ones lack only fields that have defaults
 BLOCK = 32  # weights that share one scale
 
 Precision = Literal["int4", "int8", "f16", "f32"]
@@ -97,6 +100,7 @@ class StoredModel:
     kv_bits: tuple[tuple[int, int], ...]  # (key, value) by layer: 16, 8 or 4
     auto_kv_bits: tuple[tuple[int, int], ...] | None = None  # what `auto` chose, if it was measured
     zipcache: bool = False  # with 4 bits, a prompt's most attended tokens stay precise
+    fingerprint: str | None = None  # of the source's weights and configuration
 
 
 @dataclass(frozen=True)
@@ -163,10 +167,24 @@ class Manifest:
     files: dict[str, FileRecord] = field(default_factory=dict)  # every file but the manifest
     version: int = VERSION
     early_exit: EarlyExit | None = None
+    seal: str | None = None  # the manifest's own size and hash
 
     @property
     def adapters(self) -> Adapters | None:
         return self.early_exit.adapters if self.early_exit else None
+
+    def adapters_of(self, model: StoredModel) -> Adapters | None:
+        return self.adapters if model.weights == self.target.weights else None
+
+    @property
+    def used_files(self) -> list[str]:
+        """Those that running the model may read."""
+        used = [self.text.tokenizer, self.text.chat_template]
+        used.append(self.speculation.tables if self.speculation else None)
+        used.append(self.adapters.weights if self.adapters else None)
+        for model in filter(None, (self.target, self.draft)):
+            used += [model.weights, *model.graphs.values()]
+        return [name for name in used if name is not None]
 
 
 @dataclass(frozen=True)
@@ -175,3 +193,7 @@ class Bundle:
 
     folder: Path
     manifest: Manifest
+    held: Mapping[str, OpenFile] = field(default_factory=dict, compare=False, repr=False)
+
+    def file(self, name: str) -> OpenFile:
+        return self.held.get(name) or OpenFile(self.folder / name)

@@ -1,6 +1,6 @@
 """Opens a bundle, which may have come from anywhere, and reads its tensors."""
 
-import hashlib
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle.checks import check_bundle, size_inside
-from edgespec.bundle.manifest import BLOCK, MANIFEST_NAME, Adapters, Bundle, Precision, StoredModel
+from edgespec.bundle.integrity import OpenFile, check_seal, file_digest
+from edgespec.bundle.manifest import (
+    BLOCK,
+    MANIFEST_NAME,
+    Adapters,
+    Bundle,
+    Manifest,
+    Precision,
+    StoredModel,
+)
 from edgespec.bundle.parsing import MAX_MANIFEST_BYTES, parse_manifest
 from edgespec.errors import EdgespecError
 
@@ -18,23 +27,35 @@ _STORED_TYPES: dict[Precision, str] = {"int4": "u1", "int8": "u1", "f16": "<f2",
 
 def open_bundle(folder: Path) -> Bundle:
     """Check the manifest, every file's size and every tensor's place. No weight is read."""
+    bundle = Bundle(folder, read_manifest(folder))
+    check_bundle(bundle)
+    if bundle.manifest.seal is not None:
+        check_seal(folder / MANIFEST_NAME, bundle.manifest.seal)
+    return bundle
+
+
+def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_NAME
     try:
         if not folder.is_dir():
             raise EdgespecError(f"{folder} is not a folder")
         size_inside(folder, MANIFEST_NAME)
         with path.open("rb") as file:
-            content = file.read(MAX_MANIFEST_BYTES + 1)
+            return parse_manifest(file.read(MAX_MANIFEST_BYTES + 1), str(path))
     except OSError as error:
         raise EdgespecError(f"cannot read {path}: {error.strerror}") from error
-    bundle = Bundle(folder, parse_manifest(content, str(path)))
-    check_bundle(bundle)
-    return bundle
 
 
-def hash_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def verified(bundle: Bundle) -> Bundle:
+    """Refuse a damaged file, and hold the files open, so that the folder may be replaced."""
+    if bundle.held:
+        return bundle
+    held, used = {}, set(bundle.manifest.used_files)
+    for name, record in bundle.manifest.files.items():
+        file = OpenFile(bundle.folder / name, record.sha256)
+        if name in used:
+            held[name] = file
+    return dataclasses.replace(bundle, held=held)
 
 
 def verify_hashes(bundle: Bundle) -> list[str]:
@@ -42,7 +63,7 @@ def verify_hashes(bundle: Bundle) -> list[str]:
     damaged = []
     for name, record in bundle.manifest.files.items():
         try:
-            if hash_file(bundle.folder / name) != record.sha256:
+            if file_digest(bundle.folder / name, afresh=True) != record.sha256:
                 damaged.append(name)
         except OSError:
             damaged.append(name)
@@ -53,7 +74,7 @@ def read_tensor(
     bundle: Bundle, model: StoredModel | Adapters, name: str, rows: slice | None = None
 ) -> tuple[NDArray[Any], NDArray[np.float16] | None]:
     """Values and scales as stored. Integer values are uint8, and int4 has half the columns."""
-    tensor, path = model.tensors[name], bundle.folder / model.weights
+    tensor, file = model.tensors[name], bundle.file(model.weights)
     start, stop, step = (rows or slice(None)).indices(tensor.shape[0])
     if step != 1:
         raise ValueError("rows must be consecutive")
@@ -61,13 +82,8 @@ def read_tensor(
     def read(offset: int, dtype: str, per_element: int) -> NDArray[Any]:
         row_shape = [columns // per_element for columns in tensor.shape[1:]]
         array = np.empty((max(stop - start, 0), *row_shape), dtype)
-        try:
-            with path.open("rb") as file:
-                file.seek(offset + start * math.prod(row_shape) * array.itemsize)
-                if array.size and file.readinto(array.data) != array.nbytes:
-                    raise EdgespecError(f"{path} is truncated")
-        except OSError as error:
-            raise EdgespecError(f"cannot read {path}: {error.strerror}") from error
+        if array.size:
+            file.read_into(array.data, offset + start * math.prod(row_shape) * array.itemsize)
         return array
 
     weights_per_value = 2 if tensor.precision == "int4" else 1

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.bundle.integrity import OpenFile
 from edgespec.bundle.manifest import Bundle
 from edgespec.errors import EdgespecError
 
@@ -46,17 +47,14 @@ def read_tables(bundle: Bundle) -> Tables | None:
     manifest = bundle.manifest
     if manifest.speculation is None:
         return None
-    path = bundle.folder / manifest.speculation.tables
-    return read_tables_file(path, manifest.target.architecture.vocabulary)
+    file = bundle.file(manifest.speculation.tables)
+    return read_tables_file(file, manifest.target.architecture.vocabulary)
 
 
-def read_tables_file(path: Path, vocabulary: int) -> Tables:
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise EdgespecError(f"{path} is larger than {_MAX_BYTES >> 20} MB")
-        content = path.read_bytes()
-    except OSError as error:
-        raise EdgespecError(f"cannot read {path}: {error.strerror}") from error
+def read_tables_file(file: OpenFile, vocabulary: int) -> Tables:
+    if file.size > _MAX_BYTES:
+        raise EdgespecError(f"{file.path} is larger than {_MAX_BYTES >> 20} MB")
+    path, content = file.path, file.read()
     damaged = EdgespecError(f"{path} is damaged; export the bundle again")
     magic, version, ranked, keys, width = _HEADER.unpack_from(content.ljust(_HEADER.size))
     if magic == _MAGIC and version > _VERSION:

@@ -14,6 +14,7 @@ from edgespec.cli.export import export
 from edgespec.cli.inspect import inspect
 from edgespec.cli.run import run
 from edgespec.cli.serve import serve
+from edgespec.cli.terminal import Notices, say
 from edgespec.errors import EdgespecError, UsageError
 
 app = typer.Typer(
@@ -28,15 +29,16 @@ for command in (run, chat, export, bench, evaluate, inspect, doctor, serve):
 
 def main() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("edgespec: %(message)s"))
+    handler.setFormatter(Notices())
     logging.getLogger("edgespec").addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write what the console cannot show
+        # A model may write what a console cannot show. A pipe gets all of it.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
         app(prog_name="edgespec")
     except (EdgespecError, OSError, MemoryError) as error:
-        print(f"edgespec: {str(error) or 'out of memory'}", file=sys.stderr)
+        say(f"edgespec: {str(error) or 'out of memory'}")
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except ModuleNotFoundError as error:  # an install that only runs bundles
-        print(f"edgespec: this command needs the package {error.name}", file=sys.stderr)
+        say(f"edgespec: this command needs the package {error.name}")
         sys.exit(1)

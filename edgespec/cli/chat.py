@@ -1,28 +1,24 @@
 """edgespec chat"""
 
-import contextlib
 import signal
-import sys
 import threading
-from collections.abc import Iterator
-from typing import Annotated
-
-from typer import Option
 
 from edgespec.cli import options
 from edgespec.cli.inputs import read_schema
-from edgespec.cli.terminal import open_model, speed_line
+from edgespec.cli.messages import at_terminal, is_command, user_messages
+from edgespec.cli.terminal import open_model, say, show_answer
 from edgespec.errors import UsageError
 from edgespec.loading import Loading
 from edgespec.runtime.model import Model
 from edgespec.runtime.settings import Keywords, Settings
+from edgespec.runtime.text.history import Messages, latest_turns
 
-Messages = list[dict[str, str]]
+_HELP = "/new starts again, /exit leaves, /help shows this, and Ctrl-C stops an answer."
 
 
 def chat(
     source: options.Source,
-    system: Annotated[str | None, Option(help="A system message to begin with.")] = None,
+    system: options.System = None,
     draft: options.Draft = None,
     backend: options.Backend = "auto",
     provider: options.Provider = None,
@@ -30,7 +26,7 @@ def chat(
     threads: options.Threads = None,
     context: options.Context = None,
     kv: options.Kv = None,
-    max_tokens: options.MaxTokens = 1024,
+    max_tokens: options.AnswerLimit = None,
     stop: options.Stop = None,
     temperature: options.Temperature = 0.0,
     top_k: options.TopK = 0,
@@ -63,69 +59,45 @@ def chat(
         if model.codec.template is None:
             raise UsageError("this model has no chat template: use edgespec run --raw")
         turns: Messages = []
-        for line in _typed_lines():
+        if at_terminal():
+            say(_HELP)
+        for line in user_messages():
             if line == "/exit":
                 break
             if line == "/new":
                 turns = []
                 continue
+            if is_command(line):
+                say(
+                    _HELP if line in ("/help", "/?") else f"edgespec: {line} is no command. {_HELP}"
+                )
+                continue
             try:
                 asked = _fitted(model, opening, [*turns, {"role": "user", "content": line}])
                 answer = _show_answer(model, opening + asked, keywords)
             except UsageError as error:
-                if not _at_terminal():
+                if not at_terminal():
                     raise
-                print(f"edgespec: {error}", file=sys.stderr)  # the conversation is worth keeping
+                say(f"edgespec: {error}")  # the conversation is worth keeping
             else:
                 turns = [*asked, {"role": "assistant", "content": answer}]
 
 
-def _at_terminal() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
-
-
-def _typed_lines() -> Iterator[str]:
-    if _at_terminal():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 - gives input() line editing and history
-
-        print("/new starts again, /exit leaves, and Ctrl-C stops an answer.", file=sys.stderr)
-    while True:
-        try:
-            line = input("\n> " if _at_terminal() else "")
-        except EOFError:
-            return
-        except UnicodeDecodeError as error:
-            raise UsageError(f"the input is not {error.encoding} text") from error
-        if line := line.removeprefix("\ufeff").strip():
-            yield line
-
-
 def _fitted(model: Model, opening: Messages, turns: Messages) -> Messages:
     """`turns` without the oldest ones, if they would leave too little room for an answer."""
-
-    def length(first: int) -> int:
-        return len(model.codec.encode_prompt(opening + turns[first:]))
-
-    if len(turns) == 1 or length(0) <= model.context * 3 // 4:
+    if len(turns) == 1 or model.codec.fits(opening + turns, model.context * 3 // 4):
         return turns
     # Each cut makes the model read the whole conversation again, so cut deep and seldom.
-    last = len(turns) - 1
-    first = next((i for i in range(2, last, 2) if length(i) <= model.context // 2), last)
-    print(f"edgespec: the context is full; leaving out {first} old messages", file=sys.stderr)
-    return turns[first:]
+    kept = latest_turns(model.codec, opening, turns, model.context // 2)
+    say(f"edgespec: the context is full; leaving out {len(turns) - len(kept)} old messages")
+    return kept
 
 
 def _show_answer(model: Model, messages: Messages, keywords: Keywords) -> str:
-    text = ""
     cancel = threading.Event()
     previous = signal.signal(signal.SIGINT, lambda *_: cancel.set())
     try:
-        for chunk in model.stream(messages, **(keywords | Keywords(cancel=cancel))):
-            print(chunk.text, end="\n" if chunk.result else "", flush=True)
-            if chunk.result:
-                text = chunk.result.text
-                print(speed_line(chunk.result.stats, model.backend), file=sys.stderr)
+        chunks = model.stream(messages, **(keywords | Keywords(cancel=cancel)))
+        return show_answer(model, chunks).text
     finally:
         signal.signal(signal.SIGINT, previous)
-    return text

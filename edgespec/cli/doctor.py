@@ -7,6 +7,7 @@ from typing import Annotated
 from rich.console import Console
 from typer import Option
 
+from edgespec.bundle.reading import verified
 from edgespec.cli import options
 from edgespec.cli.terminal import progress_display
 from edgespec.loading import find_bundle
@@ -29,7 +30,7 @@ def doctor(
 ) -> None:
     """Show this machine's kernels, threads and memory bandwidth, and try its providers."""
     with progress_display() as progress:
-        bundle = find_bundle(model, progress) if model else None
+        bundle = verified(find_bundle(model, progress)) if model else None
         machine = examine_machine(bundle, provider or ())
     if as_json:
         print(json.dumps(dataclasses.asdict(machine), indent=2))

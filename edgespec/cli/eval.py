@@ -8,7 +8,7 @@ from rich.console import Console
 from typer import Option
 
 from edgespec.cli import options
-from edgespec.cli.outputs import check_writable, write_whole
+from edgespec.cli.outputs import check_writable, write_report
 from edgespec.cli.terminal import progress_display
 from edgespec.loading import Loading
 from edgespec.prompts import builtin_prompts, even_sample, read_prompts
@@ -60,7 +60,7 @@ def evaluate(
     with progress_display() as progress:
         report = run_evaluation(plan, progress)
     if json_file:
-        write_whole(json_file, json.dumps(dataclasses.asdict(report), indent=1) + "\n")
+        write_report(json_file, json.dumps(dataclasses.asdict(report), indent=1) + "\n")
     if html_file:
-        write_whole(html_file, render_page(report))
+        write_report(html_file, render_page(report))
     print_report(report, Console())

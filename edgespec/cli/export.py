@@ -1,6 +1,5 @@
 """edgespec export"""
 
-import sys
 from pathlib import Path
 from typing import Annotated, cast
 
@@ -8,7 +7,7 @@ from typer import Argument, Option
 
 from edgespec.bundle.manifest import Precision
 from edgespec.cli import options
-from edgespec.cli.terminal import progress_display
+from edgespec.cli.terminal import progress_display, say
 from edgespec.errors import UsageError
 from edgespec.runtime.arguments import check_choice
 
@@ -21,7 +20,10 @@ def export(
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle to write.")],
     draft: options.Draft = None,
     file_format: Annotated[str, Option("--format", help="onnx or gguf.")] = "onnx",
-    weights: Annotated[str, Option(help="int4, int8 or f16.")] = "int4",
+    weights: Annotated[
+        str | None,
+        Option(help="int4, int8 or f16. By default int4, but no second rounding below 8 bits."),
+    ] = None,
     kv: Annotated[
         str | None,
         Option(help="auto, f16, int8, int4 or zipcache. By default int8, or f16 for f16."),
@@ -34,6 +36,13 @@ def export(
     calibration: Annotated[
         Path | None, Option(metavar="FILE", help="Prompts or text like those that you will use.")
     ] = None,
+    tables_from_calibration: Annotated[
+        bool,
+        Option(
+            "--tables-from-calibration",
+            help="Fit the drafting tables to that text too. It can then be read from the bundle.",
+        ),
+    ] = False,
     lora_drop: Annotated[
         bool, Option("--lora-drop", help="Fit the adapters that early exit uses.")
     ] = False,
@@ -43,7 +52,7 @@ def export(
     fixed_context: Annotated[
         int | None, Option(metavar="N", help="The context of those graphs. By default, 1024.")
     ] = None,
-    force: Annotated[bool, Option("--force", help="Replace an existing bundle.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace an earlier export.")] = False,
 ) -> None:
     """Turn a checkpoint, and a draft if there is one, into a bundle."""
     from edgespec.export.pipeline import export_bundle, export_gguf
@@ -56,7 +65,7 @@ def export(
     recipe = Recipe(
         source,
         draft,
-        cast(Precision, weights),
+        cast(Precision | None, weights),
         kv,
         effort,
         trim_vocab,
@@ -64,6 +73,7 @@ def export(
         lora_drop,
         tuple(map(int, counts)),
         fixed_context,
+        tables_from_calibration,
     )
     with progress_display() as progress:
         if file_format == "gguf":
@@ -71,6 +81,6 @@ def export(
         else:
             manifest = export_bundle(recipe, output, force=force, progress=progress).manifest
     if conversion := manifest.settings.get("conversion"):
-        print(f"From GGUF, {conversion}", file=sys.stderr)
+        say(f"From GGUF, {conversion}")
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
-    print(f"Wrote {output} ({size / 1e6:,.0f} MB)", file=sys.stderr)
+    say(f"Wrote {output} ({size / 1e6:,.0f} MB)")

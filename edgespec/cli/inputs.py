@@ -2,21 +2,35 @@
 
 import codecs
 import sys
+import threading
 from pathlib import Path
 from typing import BinaryIO
 
+from edgespec.cli.terminal import say
 from edgespec.errors import UsageError
 
 MAX_BYTES = 16 << 20
+_PATIENCE_SECONDS = 2
+_WAITING = "edgespec: waiting for stdin to end; if nothing is coming, add < /dev/null"
 
 
-def read_piped_prompt() -> str:
+def read_prompt(argument: str | None) -> str:
+    """What is piped in, and then the argument."""
     if sys.stdin is None or sys.stdin.isatty():
-        raise UsageError("give a prompt as an argument, or on stdin")
-    prompt = _read_text(sys.stdin.buffer, "the prompt").strip("\n")
-    if not prompt.strip():
+        if argument is None:
+            raise UsageError("give a prompt as an argument, or on stdin")
+        return argument
+    notice = threading.Timer(_PATIENCE_SECONDS, say, [_WAITING])
+    notice.start()
+    try:
+        piped = _read_text(sys.stdin.buffer, "the prompt").strip("\n")
+    finally:
+        notice.cancel()
+    if piped.strip():
+        return f"{piped}\n\n{argument}" if argument else piped
+    if argument is None:
         raise UsageError("the prompt is empty")
-    return prompt
+    return argument
 
 
 def read_schema(schema: str | None) -> str | None:

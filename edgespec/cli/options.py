@@ -37,6 +37,10 @@ Kv = Annotated[
 
 Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
 MaxTokens = Annotated[int, Option(help="The most tokens in an answer.")]
+AnswerLimit = Annotated[
+    int | None, Option("--max-tokens", help="Cut the answer after this many. By default, never.")
+]
+System = Annotated[str | None, Option(help="A system message to begin with.")]
 Stop = Annotated[list[str] | None, Option(help="End the answer before this text. Repeatable.")]
 Speculate = Annotated[str, Option(help="auto, off, or any of draft,suffix,recycle,self.")]
 EarlyExit = Annotated[

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from edgespec.errors import UsageError
+from edgespec.files import write_whole
 
 
 def check_writable(*paths: Path | None) -> None:
@@ -17,14 +18,9 @@ def check_writable(*paths: Path | None) -> None:
             raise UsageError(f"cannot write {path}: permission denied")
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_report(path: Path, text: str) -> None:
     """A full disk leaves the earlier file as it was."""
     if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
         path.write_text(text, encoding="utf-8")
-        return
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    else:
+        write_whole(path, text.encode())

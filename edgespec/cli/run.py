@@ -1,20 +1,21 @@
 """edgespec run"""
 
-import sys
 from typing import Annotated
 
 from typer import Argument
 
 from edgespec.cli import options
-from edgespec.cli.inputs import read_piped_prompt, read_schema
-from edgespec.cli.terminal import open_model, speed_line
+from edgespec.cli.inputs import read_prompt, read_schema
+from edgespec.cli.terminal import open_model, show_answer
+from edgespec.errors import UsageError
 from edgespec.loading import Loading
 from edgespec.runtime.settings import Keywords, Settings
 
 
 def run(
     source: options.Source,
-    prompt: Annotated[str | None, Argument(help="By default, read from stdin.")] = None,
+    prompt: Annotated[str | None, Argument(help="It follows any text that is piped in.")] = None,
+    system: options.System = None,
     draft: options.Draft = None,
     backend: options.Backend = "auto",
     provider: options.Provider = None,
@@ -23,7 +24,7 @@ def run(
     context: options.Context = None,
     kv: options.Kv = None,
     raw: options.Raw = False,
-    max_tokens: options.MaxTokens = 256,
+    max_tokens: options.AnswerLimit = None,
     stop: options.Stop = None,
     temperature: options.Temperature = 0.0,
     top_k: options.TopK = 0,
@@ -51,10 +52,10 @@ def run(
         json_schema=read_schema(json_schema),
     )
     Settings(**keywords)  # a bad flag should not wait for an export
-    text = read_piped_prompt() if prompt is None else prompt
+    if raw and system is not None:
+        raise UsageError("--system needs the chat template, so it cannot go with --raw")
+    text = read_prompt(prompt)
+    messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
     loading = Loading(source, draft, backend, provider, threads, context, kv, draft_provider)
     with open_model(loading) as model:
-        for chunk in model.stream(text, **keywords):
-            print(chunk.text, end="\n" if chunk.result else "", flush=True)
-            if chunk.result:
-                print(speed_line(chunk.result.stats, model.backend), file=sys.stderr)
+        show_answer(model, model.stream(text if system is None else messages, **keywords))

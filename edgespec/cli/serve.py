@@ -1,12 +1,12 @@
 """edgespec serve"""
 
-import sys
+import os
 from typing import Annotated
 
 from typer import Option
 
 from edgespec.cli import options
-from edgespec.cli.terminal import open_model
+from edgespec.cli.terminal import open_model, say
 from edgespec.loading import Loading
 
 
@@ -31,9 +31,13 @@ def serve(
 ) -> None:
     """Serve an OpenAI-style API and a chat page."""
     from edgespec import server
+    from edgespec.server.guard import check_key
+
+    # An empty variable would count as none, and so open a server that was meant to be locked.
+    check_key(os.environ.get("EDGESPEC_API_KEY") if api_key is None else api_key)
 
     def announce(url: str) -> None:
-        print(f"Chat at {url} and call the API at {url}/v1; Ctrl-C stops", file=sys.stderr)
+        say(f"Chat at {url} and call the API at {url.partition('/#')[0]}/v1; Ctrl-C stops")
 
     loading = Loading(source, draft, backend, provider, threads, context, kv, draft_provider)
     with open_model(loading) as model:

@@ -1,50 +1,39 @@
-"""What commands show on stderr: progress, and one line of speed figures."""
+"""What commands show: answers on stdout, and progress, notices and speed on stderr."""
 
 import contextlib
+import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-import rich.progress
-from rich.console import Console
-
-from edgespec.export.progress import Progress
+from edgespec.export.progress import Progress, on_terminal
 from edgespec.loading import Loading, load_parts
 from edgespec.runtime.model import Model
-from edgespec.runtime.results import Stats
+from edgespec.runtime.results import Chunk, Result, Stats
+from edgespec.terminal import fit_for, is_terminal
+
+
+def say(text: str) -> None:
+    print(fit_for(sys.stderr, text), file=sys.stderr)
+
+
+class Notices(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return fit_for(sys.stderr, f"edgespec: {super().format(record)}")
 
 
 @contextlib.contextmanager
 def progress_display() -> Iterator[Progress]:
     """Bars on a terminal, and a line for each stage in a log."""
-    bars = rich.progress.Progress(
-        rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(),
-        rich.progress.TaskProgressColumn(),
-        rich.progress.TimeElapsedColumn(),
-        console=Console(stderr=True),
-        auto_refresh=False,  # a refreshing thread would disturb a benchmark
-    )
-    tasks: dict[str, rich.progress.TaskID] = {}
-    shown: dict[str, int] = {}
+    stages: set[str] = set()
 
-    def show(stage: str, share: float) -> None:
-        if stage not in tasks:
-            tasks[stage] = bars.add_task(stage, total=100)
-            if bars.console.is_terminal:
-                bars.start()
-            else:
-                print(f"{stage}...", file=sys.stderr)
-        if shown.get(stage) != (percent := int(100 * min(share, 1))):
-            shown[stage] = percent
-            bars.update(tasks[stage], completed=percent, refresh=bars.console.is_terminal)
+    def in_log(stage: str, share: float) -> None:
+        if stage not in stages:
+            stages.add(stage)
+            say(f"{stage}...")
 
-    try:
-        with _stdout_on_stderr():
-            yield show
-    finally:
-        if bars.live.is_started:
-            bars.stop()
+    with _stdout_on_stderr(), on_terminal() as bars:
+        yield bars if is_terminal(sys.stderr) else in_log
 
 
 @contextlib.contextmanager
@@ -62,6 +51,19 @@ def open_model(loading: Loading) -> Model:
     """`edgespec.load`, with a first export's progress shown."""
     with progress_display() as progress:
         return Model(load_parts(loading, progress))
+
+
+def show_answer(model: Model, chunks: Iterable[Chunk]) -> Result:
+    for chunk in chunks:
+        print(fit_for(sys.stdout, chunk.text), end="\n" if chunk.result else "", flush=True)
+    assert chunk.result
+    stats = chunk.result.stats
+    if chunk.result.finish_reason == "length":
+        is_full = stats.prompt_tokens + stats.generated_tokens >= model.context
+        limit = f"the context of {model.context} is full" if is_full else "it reached --max-tokens"
+        say(f"edgespec: the answer was cut short: {limit}")
+    say(speed_line(stats, model.backend))
+    return chunk.result
 
 
 def speed_line(stats: Stats, backend: str) -> str:

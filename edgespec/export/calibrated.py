@@ -8,9 +8,11 @@ import numpy as np
 
 from edgespec.bundle.layout import TRIMMED_HEAD, head_name
 from edgespec.bundle.manifest import Precision
+from edgespec.errors import EdgespecError
 from edgespec.export import float_model, refinement
 from edgespec.export.checkpoint import Checkpoint
 from edgespec.export.refinement import Arrays
+from edgespec.export.resuming import load_arrays, save_arrays
 from edgespec.export.weight_file import round_to_nearest
 from edgespec.quant.grid import Quantized
 from edgespec.quant.search import Floats
@@ -41,7 +43,6 @@ class CalibratedWeights:
         self._rounds_head = rounds_head
         self.trimmed_ids: Sequence[int] = ()
         self._source, self._work = source, work
-        work.mkdir(exist_ok=True)
         self._saved = lru_cache(maxsize=1)(self._load)
 
     def calibrate(
@@ -53,31 +54,36 @@ class CalibratedWeights:
         measure: bool,
     ) -> None:
         """Does whatever the work folder does not hold yet. `measure` makes `harms` available."""
-        if self._path("head").exists():
-            return
         layers, lengths = len(self.architecture.layers), [len(s) for s in sequences]
-        done = next((i for i in range(layers) if not self._path(f"layers.{i}").exists()), layers)
-        if done:
-            stream = self._load(f"stream.{done}")["stream"]
-        else:
-            stream = float_model.embed(self._source, sequences)
+        steps = [*(f"layers.{index}" for index in range(layers)), "head"]
+        missing = [i for i, step in enumerate(steps) if load_arrays(self._path(step)) is None]
+        if not missing:
+            return
+        saved = load_arrays(self._path(f"stream.{missing[0]}"))
+        stream = saved["stream"] if saved else float_model.embed(self._source, sequences)
         moments: dict[str, Floats] = {}
 
         def observe(name: str, rows: Floats) -> None:
             moments[name] = rows.T @ rows if compensate else np.einsum("ti,ti->i", rows, rows)
 
-        for index in range(done, layers):
+        for index in range(missing[0] if saved else 0, layers):
             progress(index / (layers + 1))
             tensors = float_model.read_layer(self._source, index)
             layer = self.architecture, index, tensors, stream, lengths
+            if index not in missing:
+                stream = float_model.run_layer(*layer)
+                continue
             cache = refinement.CachePeaks(self.architecture, index)
-            stream = float_model.run_layer(*layer, observe, cache)
+            with np.errstate(all="ignore"):
+                stream = float_model.run_layer(*layer, observe, cache)
+                if not all(np.isfinite(x).all() for x in (np.square(stream), *moments.values())):
+                    raise EdgespecError(f"{self.name}: the activations of layer {index} overflow")
             kept = [part for part in tensors if f"layers.{index}.{part}" in self._kept]
             exact = [p for p in kept if self._source.read_exactly(f"layers.{index}.{p}", slice(1))]
             arrays = refinement.round_layer(tensors, moments, kept, exact, default_threads())
             arrays["cache.peaks"] = cache.peaks
             if measure:
-                arrays |= refinement.cache_harms(*layer)
+                arrays |= refinement.cache_harms(*layer, cache.peaks)
             if measure and compensate:
                 arrays |= refinement.matrix_harms(*layer, arrays)
             self._save(f"stream.{index + 1}", {"stream": stream})
@@ -87,7 +93,10 @@ class CalibratedWeights:
         progress(1)
 
     def harms(self) -> dict[str, float]:
-        """By `layers.i.` and a matrix's name, `keys` or `values`: the error from 4 bits."""
+        """By `layers.i.` and a matrix's name, `keys` or `values`: the error from 4 bits.
+
+        That of `cache` is from keys and values of 8 bits.
+        """
         harms = {}
         for index in range(len(self.architecture.layers)):
             with np.load(self._path(f"layers.{index}")) as saved:
@@ -123,10 +132,9 @@ class CalibratedWeights:
         return self._work / f"{name}.npz"
 
     def _load(self, name: str) -> Arrays:
-        with np.load(self._path(name)) as saved:
-            return dict(saved)
+        if (arrays := load_arrays(self._path(name))) is None:
+            raise EdgespecError(f"{self._path(name)} was lost or damaged: run the export again")
+        return arrays
 
     def _save(self, name: str, arrays: Arrays) -> None:
-        partial = self._path(f"partial.{name}")
-        np.savez(partial, allow_pickle=False, **arrays)
-        partial.replace(self._path(name))
+        save_arrays(self._path(name), arrays)

@@ -1,34 +1,33 @@
 """The text that everything in an export is fitted to: prompts, and the target's own answers."""
 
 import contextlib
-import dataclasses
 import json
 import time
-from collections.abc import Sequence
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from edgespec.bundle.manifest import Bundle
 from edgespec.errors import UsageError
 from edgespec.export.answers import ANSWER_TOKENS, Sample, encode_prompts, write_answers
 from edgespec.export.checkpoint import Checkpoint
 from edgespec.export.progress import Progress
-from edgespec.prompts import Prompt
+from edgespec.export.resuming import load_arrays, save_arrays
+from edgespec.prompts import builtin_prompts, read_prompts
 from edgespec.runtime.backends.opening import Hardware
-from edgespec.runtime.text.codec import TextCodec
-from edgespec.runtime.text.template import ChatTemplate
-from edgespec.runtime.text.tokenizer import load_tokenizer
 
 _LEAST_TOKENS = 256
 _MAX_SAMPLES = 192
 _ANSWER_SECONDS = 80.0
-_STAGE = "Answering the calibration prompts"
 
 
 @dataclass(frozen=True)
 class Calibration:
     samples: list[Sample]
     special_tokens: frozenset[int]  # which a trimmed head always keeps
+    stage: str  # what progress calls the answering
 
     @property
     def answered(self) -> list[Sample]:
@@ -43,9 +42,12 @@ class Calibration:
         return sequences
 
 
-def prepare(target: Checkpoint, prompts: Sequence[Prompt], origin: object) -> Calibration:
-    template = target.chat_template and ChatTemplate(target.chat_template, target.special_tokens)
-    codec = TextCodec(load_tokenizer(target.tokenizer_file), template or None, target.stop_tokens)
+def prepare(target: Checkpoint, origin: Path | None) -> Calibration:
+    """From a file of the user's, or else from the built-in prompts."""
+    codec, prompts = (
+        target.codec,
+        read_prompts(origin) if origin else builtin_prompts("calibration"),
+    )
     samples = list(encode_prompts(codec, prompts, target.architecture.context))
     tokens = sum(len(s.tokens) + (0 if s.is_text else ANSWER_TOKENS) for s in samples)
     if tokens < _LEAST_TOKENS:
@@ -53,7 +55,10 @@ def prepare(target: Checkpoint, prompts: Sequence[Prompt], origin: object) -> Ca
             f"{origin} is too small to calibrate on: it gives about {tokens} tokens, "
             f"and at least {_LEAST_TOKENS} are needed"
         )
-    return Calibration(samples, frozenset({*codec.stop_tokens, *codec.tokenizer.special_ids}))
+    stage = f"Answering the {'calibration' if origin else 'built-in'} prompts"
+    return Calibration(
+        samples, frozenset({*codec.stop_tokens, *codec.tokenizer.special_ids}), stage
+    )
 
 
 def answer(
@@ -67,27 +72,26 @@ def answer(
     def expired() -> bool:
         spent = (time.monotonic() - started) / _ANSWER_SECONDS
         progress(
-            _STAGE, max(answered / len(chosen), min(spent, (tokens + 1) / (needed_tokens + 1)))
+            calibration.stage,
+            max(answered / len(chosen), min(spent, (tokens + 1) / (needed_tokens + 1))),
         )
         return tokens >= needed_tokens and spent > 1
 
-    progress(_STAGE, 0)
+    progress(calibration.stage, 0)
     backend = Hardware().open(bundle, target, target.architecture.context)
     with contextlib.closing(backend):
         for sample in write_answers(backend, chosen, bundle.manifest.text.stop_tokens, expired):
             answered, tokens = answered + 1, tokens + len(sample.tokens)
-    progress(_STAGE, 1)
+    progress(calibration.stage, 1)
 
 
 def save(calibration: Calibration, path: Path) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps([dataclasses.astuple(s) for s in calibration.samples]))
-    partial.replace(path)
+    rows = [(s.tokens, s.start, s.is_text, s.top, s.logprobs) for s in calibration.samples]
+    save_arrays(path, {"samples": np.frombuffer(zlib.compress(json.dumps(rows).encode(), 1), "u1")})
 
 
 def restore(calibration: Calibration, path: Path) -> bool:
-    try:
-        calibration.samples[:] = [Sample(*fields) for fields in json.loads(path.read_text())]
-    except (OSError, ValueError):
-        return False
-    return True
+    if saved := load_arrays(path):
+        rows = json.loads(zlib.decompress(saved["samples"].tobytes()))
+        calibration.samples[:] = [Sample(*fields) for fields in rows]
+    return bool(saved)

@@ -1,29 +1,41 @@
 """A Hugging Face checkpoint, seen through the tensor names and architecture of a bundle."""
 
+import hashlib
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.bundle.integrity import file_digest
+from edgespec.bundle.kinds import Name, hub_id
 from edgespec.bundle.layout import Shape, tensor_shapes
 from edgespec.bundle.manifest import Architecture, Precision
+from edgespec.bundle.ownership import is_licence
 from edgespec.errors import EdgespecError
 from edgespec.export import hub, tokens
 from edgespec.export.architecture import decoder_settings, read_architecture
 from edgespec.export.families import ATTENTION_BIASES, Family
+from edgespec.export.listing import adapter_refusal, check_listing, quantised_refusal
 from edgespec.export.settings import Settings, read_json
 from edgespec.export.shards import ShardTensor, find_tensors
 from edgespec.export.weight_file import round_to_nearest
 from edgespec.quant.grid import Quantized
+from edgespec.runtime.text.codec import TextCodec
+from edgespec.runtime.text.description import TokenizerFile
+from edgespec.runtime.text.template import ChatTemplate
+from edgespec.runtime.text.tokenizer import load_tokenizer
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# What torch.compile, distributed training and PEFT wrap a model or its layers in.
+_WRAPPERS = re.compile(r"\b(_orig_mod|(_fsdp_wrapped_|_checkpoint_wrapped_)?module|base_model)\.")
 _DECODER_PREFIX = re.compile(r"^(language_model\.|model\.)*")
 _UNUSED = re.compile(r"vision_tower\.|multi_modal_projector\.|.*rotary_emb\.inv_freq$")
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _COMPARED_ROWS = 1024
+_LARGEST_FACTOR = 65504  # of a norm or bias: float16's range, which trained models stay far within
 
 
 class StoredRows(Protocol):
@@ -56,9 +68,22 @@ class Checkpoint:
     stop_tokens: tuple[int, ...]
     special_tokens: dict[str, str]  # template variables such as bos_token
     chat_template: str | None
-    tokenizer_file: Path
+    tokenizer_file: TokenizerFile
     licence_files: tuple[Path, ...]  # with the model card, often alone in stating the licence
     _parts: dict[str, Part] = field(repr=False)
+    _files: tuple[Path, ...] = field(repr=False)  # that decide what the model computes
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The same wherever the files lie, and whatever they are called."""
+        digests = sorted(file_digest(path) for path in self._files)
+        return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+    @cached_property
+    def codec(self) -> TextCodec:
+        source, rows = self.chat_template, self.architecture.vocabulary
+        template = ChatTemplate(source, self.special_tokens) if source else None
+        return TextCodec(load_tokenizer(self.tokenizer_file), template, self.stop_tokens, rows)
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
@@ -74,6 +99,11 @@ class Checkpoint:
         if step != 1:
             raise ValueError("rows must be consecutive")
         values = part.stored.read(part.first_row + start, max(stop - start, 0))
+        if values.ndim == 1 and (largest := np.abs(values).max(initial=0)) > _LARGEST_FACTOR:
+            raise EdgespecError(
+                f"{self.name}: {name} holds a weight of {largest:g}, with which the model's "
+                "activations overflow; the checkpoint is damaged, or its training diverged"
+            )
         return values + np.float32(part.offset) if part.offset else values
 
     def quantized_as(self, name: str) -> tuple[str, float] | None:
@@ -95,52 +125,72 @@ class Checkpoint:
         return round_to_nearest(name, rows, weights, precision)
 
 
-def open_checkpoint(source: str) -> Checkpoint:
+def open_checkpoint(source: Name) -> Checkpoint:
     """Check a checkpoint folder or hub model, downloading it if need be. Weights stay on disk."""
-    name, folder = _locate(source)
+    name, folder, listing = _locate(source)
+    check_listing(listing, folder)
     whole_config = Settings(read_json(folder / "config.json"), str(folder / "config.json"))
     family, config = decoder_settings(whole_config)
-    architecture = read_architecture(family, config)
-    parts = _find_parts(folder, family, config, architecture)
-    ids = tokens.read_token_ids(folder / "tokenizer.json", architecture.vocabulary)
-    return Checkpoint(
+    architecture, stored = read_architecture(family, config), _by_plain_name(find_tensors(folder))
+    files = {folder / "config.json", *(tensor.path for tensor in stored.values())}
+    parts, rows = _find_parts(folder, stored, family, config, architecture), architecture.vocabulary
+    tokenizer_file = tokens.read_tokenizer_file(folder)
+    ids = tokens.read_token_ids(tokenizer_file, rows)
+    checkpoint = Checkpoint(
         name=name,
         folder=folder,
         config=dict(config.values),
         architecture=architecture,
-        stop_tokens=tokens.read_stop_tokens(
-            folder, (whole_config, config), ids, architecture.vocabulary
-        ),
+        stop_tokens=tokens.read_stop_tokens(folder, (whole_config, config), ids, rows),
         special_tokens=tokens.read_special_tokens(folder),
         chat_template=tokens.read_chat_template(folder),
-        tokenizer_file=folder / "tokenizer.json",
+        tokenizer_file=tokenizer_file,
         licence_files=tuple(
-            path
-            for path in sorted(folder.iterdir())
-            if path.is_file() and (hub.is_licence(path.name) or path.name == hub.MODEL_CARD)
+            folder / name for name in listing if is_licence(name) and (folder / name).is_file()
         ),
         _parts=parts,
+        _files=tuple(files),
     )
+    tokens.check_rows(checkpoint.codec, rows, checkpoint.special_tokens.get("eos_token"), folder)
+    return checkpoint
 
 
-def _locate(source: str) -> tuple[str, Path]:
+def _locate(source: Name) -> tuple[str, Path, list[str]]:
+    """The model's name, its folder, and the files there."""
+    name = hub_id(source)
     try:
-        path = Path(source).expanduser()
-        if source and path.is_dir():
-            return path.resolve().name, path
-        if source and path.exists():
+        folder = hub.download(name) if name else Path(source).expanduser()
+        if source and folder.is_dir():
+            return name or folder.resolve().name, folder, sorted(p.name for p in folder.iterdir())
+        if source and folder.exists():
             raise EdgespecError(f"{source} is a file; give the checkpoint's folder, or a GGUF file")
-    except (OSError, RuntimeError) as error:
-        raise EdgespecError(f"cannot open {source:.200}: {error}") from error
-    if not _HUB_ID.fullmatch(source):
-        raise EdgespecError(f"{source!r} is neither a folder nor a Hugging Face id")
-    return source, hub.download(source)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise EdgespecError(f"cannot open {source!s:.200}: {error}") from error
+    if isinstance(source, str):
+        raise EdgespecError(f"{source!r} is neither a folder nor a Hugging Face id, owner/name")
+    raise EdgespecError(f"{source} does not exist")
+
+
+def _by_plain_name(tensors: dict[str, ShardTensor]) -> dict[str, ShardTensor]:
+    stored: dict[str, ShardTensor] = {}
+    for name, tensor in tensors.items():
+        if ".lora_" in name or ".base_layer." in name:
+            raise adapter_refusal(f"{tensor.path} holds {name:.120}, a part of")
+        if name.endswith(".qweight"):
+            raise quantised_refusal(f"{tensor.path} holds {name:.120}")
+        first = stored.setdefault(_DECODER_PREFIX.sub("", _WRAPPERS.sub("", name)), tensor)
+        if first is not tensor:
+            raise EdgespecError(f"{tensor.path}: {first.name} and {name} are the same tensor")
+    return stored
 
 
 def _find_parts(
-    folder: Path, family: Family, config: Settings, architecture: Architecture
+    folder: Path,
+    stored: dict[str, ShardTensor],
+    family: Family,
+    config: Settings,
+    architecture: Architecture,
 ) -> dict[str, Part]:
-    stored = {_DECODER_PREFIX.sub("", name): entry for name, entry in find_tensors(folder).items()}
     shapes = tensor_shapes(architecture)
     is_tied = config.flag("tie_word_embeddings")
     if is_tied and _EMBEDDING not in stored and _HEAD in stored:

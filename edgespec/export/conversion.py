@@ -18,14 +18,17 @@ _MOST_BITS_FOR_INT4 = 5.0  # a weight, scales included
 _HEAD_SLAB = 8192
 
 
-def kept_precisions(source: Checkpoint, weights: Precision) -> dict[str, Precision]:
-    """Q4_0 and Q8_0 stay as they are, and whatever its maker gave more bits gets 8."""
+def kept_precisions(source: Checkpoint, weights: Precision | None) -> dict[str, Precision]:
+    """Q4_0 and Q8_0 stay as they are, and other types get 8 bits, as rounding twice loses much.
+
+    If int4 is asked for, only those keep 8 bits that the file's maker gave more than 5.
+    """
     precisions: dict[str, Precision] = {}
     for name in source.tensor_names if weights != "f16" else ():
         if len(source.shape(name)) == 2 and (stored := source.quantized_as(name)):
             if exact := source.read_exactly(name, slice(0, 1)):
                 precisions[name] = exact.precision
-            elif stored[1] > _MOST_BITS_FOR_INT4:
+            elif weights != "int4" or stored[1] > _MOST_BITS_FOR_INT4:
                 precisions[name] = "int8"
     return precisions
 

@@ -13,7 +13,7 @@ from edgespec.export import vocabulary
 from edgespec.export.calibrated import CalibratedWeights
 from edgespec.export.calibration import Calibration
 from edgespec.export.checkpoint import Checkpoint
-from edgespec.export.model_writer import write_model
+from edgespec.export.model_writer import copy_licences, write_model
 from edgespec.export.progress import Progress
 from edgespec.export.recipe import Recipe
 from edgespec.runtime.backends.opening import Hardware
@@ -28,12 +28,14 @@ def add_draft(
     checkpoint: Checkpoint,
     recipe: Recipe,
     calibration: Calibration,
-    ranking: Sequence[int],
+    tabled: Calibration,
     folder: Path,
     work: Path,
     progress: Progress,
 ) -> Manifest:
+    """The weights are fitted to `calibration`, and the head is chosen from `tabled`."""
     assert manifest.speculation
+    copy_licences(checkpoint, folder, "draft")
     size = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.tensor_names)
     compensate = size <= _SMALL_WEIGHTS or recipe.effort == "best"
     weights = CalibratedWeights(checkpoint, work)
@@ -62,7 +64,7 @@ def add_draft(
         )
 
     progress("Trimming the draft's head", 0)
-    stored, answered = write(None), calibration.answered
+    stored, answered = write(None), tabled.answered
     bundle = write_manifest(folder, dataclasses.replace(manifest, draft=stored))
     with contextlib.closing(Hardware().open(bundle, stored, architecture.context)) as backend:
         hits = vocabulary.draft_hits(backend, architecture.vocabulary, answered[-_SCORED_ANSWERS:])
@@ -70,11 +72,15 @@ def add_draft(
     rows, always = recipe.trim_vocab, calibration.special_tokens
     if rows is None:
         rows = vocabulary.fastest_head_rows(answered, hits, always, manifest.target, stored)
-    ranked = [token for token in ranking if token < architecture.vocabulary]
+    ranking = vocabulary.rank_tokens(
+        tabled.samples, manifest.target.architecture.vocabulary, always
+    )
+    ranked = [token for token in ranking.tolist() if token < architecture.vocabulary]
     if 0 < rows < len(ranked):
         stored = write(ranked[: max(rows, len(always))])
     progress("Trimming the draft's head", 1)
     positions = sum(map(len, hits))
     agreement = sum(map(sum, hits)) / positions if positions else None
     learnt = dataclasses.replace(manifest.speculation, draft_agreement=agreement)
+    stored = dataclasses.replace(stored, fingerprint=checkpoint.fingerprint)
     return dataclasses.replace(manifest, draft=stored, speculation=learnt)

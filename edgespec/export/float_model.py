@@ -1,6 +1,7 @@
 """The checkpoint in float32 numpy, a layer at a time, to see what each matrix is given."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -73,6 +74,8 @@ def run_attention(
     q, k, v = map(heads, "qkv")
     spans = [slice(*span) for span in pairwise(accumulate(lengths, initial=0))]
     layer = architecture.layers[index]
+    if "k_bias" in tensors or "v_bias" in tensors:
+        cache = partial(_without_biases, architecture, layer, tensors, cache)
     mixed = np.concatenate([_attend(architecture, layer, q[s], k[s], v[s], cache) for s in spans])
     update = _norm(architecture, tensors, "attention_out_norm", _project(tensors, "o", mixed))
     observe("o", mixed / _rms(architecture, stream := stream + update))
@@ -119,18 +122,41 @@ def _activate(architecture: Architecture, x: Floats) -> Floats:
     return z
 
 
+def _without_biases(
+    architecture: Architecture,
+    layer: Layer,
+    tensors: LayerTensors,
+    cache: Cache,
+    keys: Floats,
+    values: Floats,
+) -> tuple[Floats, Floats]:
+    """Backends keep the biases out of the cache, where they would swamp the rest."""
+    key_bias, value_bias = np.zeros_like(keys), np.zeros_like(values)
+    if "k_bias" in tensors and "k_norm" not in tensors:
+        key_bias += tensors["k_bias"].reshape(keys.shape[1:])
+        _turn(architecture, layer, key_bias)
+    if "v_bias" in tensors:
+        value_bias += tensors["v_bias"].reshape(values.shape[1:])
+    keys, values = cache(keys - key_bias, values - value_bias)
+    return keys + key_bias, values + value_bias
+
+
+def _turn(architecture: Architecture, layer: Layer, x: Floats) -> None:
+    if layer.rotary is not None:
+        rotary = architecture.rotaries[layer.rotary]
+        angles = np.outer(np.arange(len(x)), rotary.frequencies).astype(np.float32)[:, None]
+        cosines, sines = np.cos(angles) * rotary.scale, np.sin(angles) * rotary.scale
+        pairs = angles.shape[-1]
+        a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
+        a[:], b[:] = a * cosines - b * sines, b * cosines + a * sines
+
+
 def _attend(
     architecture: Architecture, layer: Layer, q: Floats, k: Floats, v: Floats, cache: Cache
 ) -> Floats:
     length, positions = len(q), np.arange(len(q))
-    if layer.rotary is not None:
-        rotary = architecture.rotaries[layer.rotary]
-        angles = np.outer(positions, rotary.frequencies).astype(np.float32)[:, None]
-        cosines, sines = np.cos(angles) * rotary.scale, np.sin(angles) * rotary.scale
-        pairs = angles.shape[-1]
-        for x in (q, k):
-            a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
-            a[:], b[:] = a * cosines - b * sines, b * cosines + a * sines
+    for x in (q, k):
+        _turn(architecture, layer, x)
     k, v = cache(k, v)
     # [key heads, group, tokens, head_dim]
     grouped = q.reshape(length, architecture.kv_heads, -1, architecture.head_dim).transpose(

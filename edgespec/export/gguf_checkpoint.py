@@ -1,9 +1,7 @@
 """A GGUF file, seen as a checkpoint."""
 
-import hashlib
 import json
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,13 +12,12 @@ from numpy.typing import NDArray
 from edgespec.bundle.gguf_header import GgufHeader, GgufTensor, read_header
 from edgespec.bundle.layout import Shape, is_optional, tensor_shapes
 from edgespec.bundle.manifest import Architecture
-from edgespec.cache import cache_folder
 from edgespec.errors import EdgespecError
 from edgespec.export import gguf_layout as layout
 from edgespec.export.checkpoint import Checkpoint, Part
-from edgespec.export.gguf_vocabulary import rebuild_tokenizer, token_id, token_list
-from edgespec.export.tokens import TURN_ENDS
+from edgespec.export.gguf_vocabulary import end_tokens, rebuild_tokenizer, token_id, token_list
 from edgespec.quant.grid import Quantized
+from edgespec.runtime.text.description import InMemory
 
 _EXACT = ("Q4_0", "Q8_0")
 _FLOATS = ("F32", "F16", "BF16")
@@ -46,6 +43,8 @@ class _Rows:
         return None if tensor.kind in _FLOATS else (tensor.kind, bits)
 
     def read(self, first_row: int, rows: int) -> NDArray[np.float32]:
+        if 0 in self.tensor.shape or (len(self.tensor.shape) == 1 and self.quantized_as):
+            raise self.header.damage(f"{self.name} is empty, or is a quantised vector")
         try:
             kind = gguf.GGMLQuantizationType[self.tensor.kind]
             with np.errstate(all="ignore"):
@@ -80,6 +79,7 @@ class _Rows:
 
 def open_gguf_checkpoint(path: Path) -> Checkpoint:
     header = read_header(path)
+    header.check_ours()
     if header.get("split.count", int, 1) > 1:
         raise EdgespecError(f"{path} is one of several parts: join them with llama-gguf-split")
     if "token_embd.weight" not in header.tensors:
@@ -94,22 +94,21 @@ def open_gguf_checkpoint(path: Path) -> Checkpoint:
             f"it has {len(tokens)} tokens, but {architecture.vocabulary} embeddings"
         )
     template = header.get("tokenizer.chat_template", str, "")
-    stops = [token_id(header, name) for name in ("eos", "eot", "eom")]
-    stops += [tokens.index(text) for text in TURN_ENDS if text in template and text in tokens]
     special = {variable: token_id(header, name) for variable, name in _SPECIAL.items()}
     return Checkpoint(
         name=header.get("general.name", str, "") or path.stem,
         folder=path,
         config={"model_type": header.get("general.architecture", str)},
         architecture=architecture,
-        stop_tokens=tuple(dict.fromkeys(token for token in stops if token is not None)),
+        stop_tokens=end_tokens(header),
         special_tokens={
             name: tokens[index] for name, index in special.items() if index is not None
         },
         chat_template=template or None,
-        tokenizer_file=_saved(json.dumps(description).encode()),
+        tokenizer_file=InMemory(path, json.dumps(description).encode()),
         licence_files=(),
         _parts=parts,
+        _files=(path,),
     )
 
 
@@ -141,11 +140,3 @@ def _find_parts(header: GgufHeader, architecture: Architecture) -> dict[str, Par
                 f"{source} has shape {list(tensor.shape)}, not {list(taken[source])}"
             )
     return parts
-
-
-def _saved(tokenizer: bytes) -> Path:
-    path = cache_folder() / "tokenizers" / f"{hashlib.sha256(tokenizer).hexdigest()[:32]}.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_suffix(f".{os.getpid()}")
-    unfinished.write_bytes(tokenizer)
-    return unfinished.replace(path)

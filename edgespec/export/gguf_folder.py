@@ -27,6 +27,7 @@ def write_gguf_folder(
     if learnt := manifest.speculation:
         extra[keys.TABLES] = learnt.tables
         shutil.copyfile(bundle.folder / learnt.tables, folder / learnt.tables)
+        extra[keys.TABLES_HASH] = manifest.files[learnt.tables].sha256
         if learnt.draft_agreement is not None:
             extra[keys.AGREEMENT] = float(learnt.draft_agreement)
     if draft and manifest.draft:

@@ -144,7 +144,7 @@ def _rotaries(
             raise header.damage("its rotary settings are out of range")
         frequencies = base ** -(np.arange(pairs) / pairs) / divisors
         scale = real("rope.scaling.attn_factor", 1.0)
-        return Rotary(tuple(frequencies.astype(np.float32).tolist()), scale)
+        return Rotary(tuple(frequencies.clip(max=1e38).astype(np.float32).tolist()), scale)
 
     usual = rotary(real("rope.freq_base", 1e4), factor * (1.0 if divisors is None else divisors))
     return usual, rotary(real("rope.freq_base_swa", 1e4), 1.0) if kind == "gemma3" else usual

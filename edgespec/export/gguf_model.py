@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle import gguf_keys as keys
+from edgespec.bundle.integrity import BLANK_SEAL, seal_file
 from edgespec.bundle.layout import TRIMMED_HEAD
 from edgespec.bundle.manifest import Bundle, Precision, StoredModel
 from edgespec.bundle.reading import read_tensor
@@ -24,6 +25,7 @@ __all__ = ["GgufUnsupported", "check_writable", "write_gguf", "write_stored", "w
 
 _TYPES = {"int4": "Q4_0", "int8": "Q8_0", "f16": "F16", "f32": "F32"}
 _NO_TOKENIZER = {"tokenizer.ggml.model": "none"}
+_OURS = {keys.FORMAT: keys.VERSION, keys.SEAL: BLANK_SEAL}
 
 # By the bundle's name: its precision, its shape, and what reads it as it is stored.
 Tensors = Mapping[str, tuple[Precision, tuple[int, ...], Callable[[], NDArray[Any]]]]
@@ -56,7 +58,8 @@ def write_stored(
 ) -> None:
     """The very values of a bundle's model, which was exported from this checkpoint."""
     tensors = {name: t for name, t in _stored(bundle, model).items() if name != TRIMMED_HEAD}
-    metadata = {**_tokenizer(checkpoint), keys.FORMAT: keys.VERSION, **extra}
+    metadata = {**_tokenizer(checkpoint), **_OURS, **extra}
+    metadata[keys.FINGERPRINT] = checkpoint.fingerprint
     _write(path, checkpoint, usual_precision(model), tensors, metadata)
 
 
@@ -65,8 +68,9 @@ def write_trimmed(path: Path, checkpoint: Checkpoint, bundle: Bundle, model: Sto
     tensors, kind = dict(_stored(bundle, model)), gguf_settings(checkpoint).kind
     tensors.pop("head", None)
     tensors["embedding"] = tensors.pop(TRIMMED_HEAD)
-    metadata = _NO_TOKENIZER | {
-        keys.FORMAT: keys.VERSION,
+    metadata = {
+        **_NO_TOKENIZER,
+        **_OURS,
         keys.REAL_ARCHITECTURE: kind,
         keys.EMBEDDING_SCALE: float(model.architecture.embedding_scale),
         f"{kind}.vocab_size": tensors["embedding"][1][0],
@@ -77,7 +81,11 @@ def write_trimmed(path: Path, checkpoint: Checkpoint, bundle: Bundle, model: Sto
 def _tokenizer(checkpoint: Checkpoint) -> dict[str, Any]:
     if described := describe_tokenizer(checkpoint):
         return described
-    raise GgufUnsupported(checkpoint, "a tokenizer.json of an unrecognised kind")
+    raise GgufUnsupported(
+        checkpoint,
+        "a tokenizer.json of a kind that llama.cpp would split otherwise, such as one that adds a "
+        "space only at the start of a text (Metaspace)",
+    )
 
 
 def _stored(bundle: Bundle, model: StoredModel) -> Tensors:
@@ -101,10 +109,9 @@ def _write(
 ) -> None:
     settings = gguf_settings(checkpoint)
     writer = gguf.GGUFWriter(None, claimed_kind or settings.kind)
-    writer.add_name(Path(checkpoint.name).name)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_TYPES[precision]}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    for key, value in {**settings.metadata, **metadata}.items():
+    for key, value in {"general.name": "model", **settings.metadata, **metadata}.items():
         kind = gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind)
     if (divisors := settings.divisors) is not None:
@@ -125,3 +132,5 @@ def _write(
             writer.write_tensor_data(read() if order is None else read()[order])
     finally:
         writer.close()
+    if keys.SEAL in metadata:
+        seal_file(path)

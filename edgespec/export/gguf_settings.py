@@ -36,6 +36,8 @@ def gguf_settings(checkpoint: Checkpoint) -> GgufSettings:
     kind = _KINDS.get(family, family)
     if kind != "llama" and "layers.0.o_bias" in checkpoint.tensor_names:
         raise GgufUnsupported(checkpoint, "attention biases")
+    if kind == "qwen2" and a.heads * a.head_dim != a.hidden:
+        raise GgufUnsupported(checkpoint, "heads whose total width is not the hidden size")
     if not a.rotaries:
         raise GgufUnsupported(checkpoint, "no rotary positions")
     usual = a.rotaries[-1]  # Gemma 3's first layer has a window, and so the other one

@@ -1,14 +1,20 @@
 """Describes a tokenizer.json in GGUF metadata: byte-level BPE, or BPE after SentencePiece."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import gguf
-from tokenizers import Tokenizer
 
+from edgespec.bundle import gguf_keys
+from edgespec.bundle.gguf_header import GgufHeader
 from edgespec.export.checkpoint import Checkpoint
 from edgespec.export.gguf_splitting import PRE_TOKENIZERS, SPACE, WORDS
+from edgespec.export.gguf_vocabulary import NEVER_STRIPPING, STRIPPING_NAME, rebuild_tokenizer
+from edgespec.runtime.text.contract import Tokenizer
+from edgespec.runtime.text.description import InMemory, read_description
 from edgespec.runtime.text.spelling import FALLBACK_BYTE
+from edgespec.runtime.text.tokenizer import load_tokenizer
 
 _SPECIAL_KEYS = {
     "bos_token": "bos",
@@ -20,7 +26,7 @@ _SPECIAL_KEYS = {
 
 def describe_tokenizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
     """None if llama.cpp would split text differently."""
-    description = json.loads(checkpoint.tokenizer_file.read_bytes())
+    description = read_description(checkpoint.tokenizer_file)
     model = description["model"]
     if model.get("type") != "BPE" or not model["merges"]:  # llama.cpp loads none without merges
         return None
@@ -42,24 +48,53 @@ def describe_tokenizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
     else:
         return None
 
-    ids = {token: index for index, token in enumerate(tokens)}
+    ids, codec = {token: index for index, token in enumerate(tokens)}, checkpoint.codec
     special = {name: ids[text] for name, text in checkpoint.special_tokens.items() if text in ids}
     keys |= {
         f"{key}_token_id": special[name] for name, key in _SPECIAL_KEYS.items() if name in special
     }
-    stops = list(dict.fromkeys([special.get("eos_token"), *checkpoint.stop_tokens]))
+    stops = list(dict.fromkeys([special.get("eos_token"), *codec.stop_tokens]))
     keys |= zip(
         ("eos_token_id", "eot_token_id", "eom_token_id"),
         [s for s in stops if s is not None],
         strict=False,
     )
-    added_to_any_text = Tokenizer.from_file(str(checkpoint.tokenizer_file)).encode("").ids
-    keys["add_bos_token"] = added_to_any_text[:1] == [special.get("bos_token")]
+    added_to_any_text = codec.tokenizer.encode("", True)
+    opening = codec.tokenizer.encode("a", True)[:1]
+    keys["add_bos_token"] = bool(opening) and opening == added_to_any_text[:1]
+    if keys["add_bos_token"]:
+        keys["bos_token_id"] = opening[0]
     keys |= {"tokens": tokens, "token_type": types}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     if checkpoint.chat_template is not None:
         metadata["tokenizer.chat_template"] = checkpoint.chat_template
-    return metadata
+    if codec.stop_tokens:  # llama.cpp has keys for only three
+        metadata[gguf_keys.STOP_TOKENS] = list(codec.stop_tokens)
+    # The model's name is the one way to tell llama.cpp that tokens strip the space after them.
+    name = STRIPPING_NAME.sub("phi 3", Path(checkpoint.name).name)
+    names = [Path(checkpoint.name).name, name, f"{name} (phi3 tokens)"]
+    can_strip = ids.keys() >= {"</s>", *NEVER_STRIPPING}  # or llama.cpp fails to load it
+    candidates = (
+        metadata | {"general.name": name}
+        for name in dict.fromkeys(names)
+        if can_strip or not STRIPPING_NAME.search(name)
+    )
+    return next((each for each in candidates if _reads_back(checkpoint, each)), None)
+
+
+def _reads_back(checkpoint: Checkpoint, metadata: dict[str, Any]) -> bool:
+    """Whether llama.cpp's rules give the checkpoint's ids, above all beside control tokens."""
+    description = rebuild_tokenizer(GgufHeader(checkpoint.folder, metadata, {}))
+    rebuilt = load_tokenizer(InMemory(checkpoint.folder, json.dumps(description).encode()))
+    codec = checkpoint.codec
+    framing = codec.chat.framing if codec.chat else frozenset()
+    markers = [t.text for id, t in codec.tokenizer.added.items() if id in framing]
+    texts = ["a b", " a", *(f"{m}a\n{m}\na {m} a" for m in markers)]
+
+    def ids(tokenizer: Tokenizer) -> list[list[int]]:
+        return [tokenizer.encode(text, False) for text in texts]
+
+    return ids(rebuilt) == ids(codec.tokenizer)
 
 
 def _pre_tokenizer_name(description: dict[str, Any]) -> str | None:

@@ -1,15 +1,48 @@
 """Rebuilds a tokenizer.json from GGUF metadata."""
 
+import re
 from typing import Any
 
 from gguf import TokenType
 
+from edgespec.bundle import gguf_keys as keys
 from edgespec.bundle.gguf_header import GgufHeader
 from edgespec.errors import EdgespecError
 from edgespec.export.gguf_splitting import PRE_TOKENIZERS, SPACE, WORDS
 
 _ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 _LONGEST_PIECE = 256  # characters; every split of a piece is tried
+
+# llama.cpp ends an answer at these whatever a file's keys say, and takes them for control tokens.
+_ENDS = frozenset(
+    {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|ifm|im_end|>", "<|end|>", "</s>"}
+    | {"<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "[e~["}
+    | {"<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<turn|>", "<|tool_response>"}
+    | {"<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<\uff5cend\u2581of\u2581sentence\uff5c>"}
+)
+# It also ends one at a token of each of these kinds, which it knows by name if no key gives it.
+_ENDS_BY_KEY = {
+    "eot": (),
+    "eom": (),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
+}
+# In a model with such a name, added tokens but these strip the space after them.
+STRIPPING_NAME = re.compile("phi-?3", re.IGNORECASE)
+NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
+
+
+def end_tokens(header: GgufHeader) -> tuple[int, ...]:
+    """llama.cpp's, and any more that edgespec listed."""
+    ids = {token: index for index, token in enumerate(token_list(header))}
+    is_sentencepiece = header.get("tokenizer.ggml.model", str) == "llama"
+    ends = [token_id(header, "eos", 2 if is_sentencepiece else -1)]
+    for kind, names in _ENDS_BY_KEY.items():
+        ends.append(token_id(header, kind, next((ids[n] for n in names if n in ids), -1)))
+    ends += sorted(ids[name] for name in _ENDS & ids.keys())
+    ends += header.token_ids(keys.STOP_TOKENS)
+    return tuple(dict.fromkeys(token for token in ends if token is not None))
 
 
 def token_list(header: GgufHeader) -> list[str]:
@@ -36,11 +69,18 @@ def rebuild_tokenizer(header: GgufHeader) -> dict[str, Any]:
     vocabulary: dict[str, int] = {}
     for index, token in enumerate(tokens[:size]):
         vocabulary[f"[DUPLICATE{index}]" if token in vocabulary or not token else token] = index
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+    strips = bool(STRIPPING_NAME.search(header.get("general.name", str, "")))
     added = [
-        {"id": index, "content": token, "special": types[index] != TokenType.USER_DEFINED, **flags}
+        {
+            "id": index,
+            "content": token,
+            "special": types[index] != TokenType.USER_DEFINED or token in _ENDS,
+            "rstrip": strips and token not in NEVER_STRIPPING,
+            **flags,
+        }
         for token, index in vocabulary.items()
-        if types[index] in _ADDED
+        if types[index] in _ADDED or token in _ENDS
     ]
     parts, model = (
         _byte_level(header) if kind == "gpt2" else _sentencepiece(header, vocabulary, types)

@@ -2,28 +2,34 @@
 
 from pathlib import Path
 
+from edgespec.bundle.ownership import is_licence
 from edgespec.errors import EdgespecError
 from edgespec.export.architecture import decoder_settings, read_architecture
+from edgespec.export.listing import INDEX_NAME, SINGLE_NAME, check_listing, two_models_refusal
 from edgespec.export.settings import Settings, read_json
-from edgespec.export.shards import INDEX_NAME, SINGLE_NAME, shard_names
+from edgespec.export.shards import shard_names
 
-MODEL_CARD = "README.md"
 _SMALL_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    MODEL_CARD,
 )
 _LISTING_SECONDS = 15
+_REVISION_SECONDS = 3  # each load of a cached model waits for this
 
 
-def is_licence(name: str) -> bool:
-    return "/" not in name and name.upper().startswith(
-        ("LICENSE", "LICENCE", "NOTICE", "USE_POLICY")
-    )
+def latest_revision(hub_id: str) -> str | None:
+    """None if the hub does not say, as when there is no network."""
+    try:
+        import huggingface_hub as hub
+
+        return hub.model_info(hub_id, timeout=_REVISION_SECONDS).sha
+    except Exception:  # the hub's HTTP library, and so its errors, vary by version
+        return None
 
 
 def download(hub_id: str) -> Path:
@@ -60,13 +66,15 @@ def download(hub_id: str) -> Path:
             raise EdgespecError(f"cannot download {name} of {hub_id}: {_gist(error)}") from error
 
     names = {sibling.rfilename for sibling in listing.siblings or ()}
-    for needed in (("config.json",), ("tokenizer.json",), (SINGLE_NAME, INDEX_NAME)):
-        if names.isdisjoint(needed):
-            raise EdgespecError(f"{hub_id} has no {' or '.join(needed)}")
+    check_listing(names, hub_id)
     config = fetch("config.json")
     # Refuse an unsupported model before its gigabytes arrive.
     read_architecture(*decoder_settings(Settings(read_json(config), f"{hub_id}/config.json")))
-    weights = [SINGLE_NAME] if SINGLE_NAME in names else shard_names(fetch(INDEX_NAME))
+    weights = shard_names(fetch(INDEX_NAME)) if INDEX_NAME in names else []
+    if SINGLE_NAME in names:
+        if shards := names.intersection(weights) - {SINGLE_NAME}:
+            raise two_models_refusal(hub_id, min(shards), True)
+        weights = [SINGLE_NAME]
     for name in (
         sorted(name for name in names if name in _SMALL_FILES or is_licence(name)) + weights
     ):

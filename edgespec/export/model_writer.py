@@ -70,11 +70,11 @@ def write_model(
 
 def copy_text(checkpoint: Checkpoint, folder: Path) -> Text:
     tokenizer, template = "tokenizer.json", None
-    shutil.copyfile(checkpoint.tokenizer_file, folder / tokenizer)
+    (folder / tokenizer).write_bytes(checkpoint.tokenizer_file.read())
     if checkpoint.chat_template is not None:
         template = "chat_template.jinja"
         (folder / template).write_bytes(checkpoint.chat_template.encode(errors="replace"))
-    return Text(tokenizer, template, checkpoint.special_tokens, checkpoint.stop_tokens)
+    return Text(tokenizer, template, checkpoint.special_tokens, checkpoint.codec.stop_tokens)
 
 
 def copy_licences(checkpoint: Checkpoint, folder: Path, role: Role) -> None:

@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from edgespec.bundle.manifest import Architecture, Rotary
 from edgespec.export.onnx_builder import CONTRIB, GraphBuilder
+from edgespec.quant.cache import fixed_steps
 from edgespec.quant.search import Floats
 
 _PACKING = {"k_quant_type": "PER_CHANNEL", "v_quant_type": "PER_CHANNEL", "kv_cache_bit_width": 8}
-_HEADROOM = 1.5  # the scales are fixed, and other text has higher peaks than the calibration text
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,32 @@ class FusedAttention:
             rotary_embedding_dim=2 * angles.pairs,
         )
 
+    def bias_scores(self, queries: ir.Value, key_bias: ir.Value, of_slots: Angles) -> ir.Value:
+        """What a key bias, [heads * head_dim], adds to the scores: [1, heads, rows, slots].
+
+        Channels that do not turn add the same to all of a row's scores, and so are left out.
+        """
+        graph, op, a, pairs = self._graph, self._graph.op, self._architecture, of_slots.pairs
+
+        def halves(x: ir.Value) -> list[ir.Value]:  # each [1, heads, rows, pairs]
+            x = op("Transpose", graph.reshape(x, 1, -1, a.heads, a.head_dim), perm=[0, 2, 1, 3])
+            ends = [(0, pairs, 3), (pairs, 2 * pairs, 3)]
+            return [op("Slice", x, *(graph.integers([n]) for n in end)) for end in ends]
+
+        (x, y), (first, second) = halves(graph.scale(queries, a.attention_scale)), halves(key_bias)
+        factors = op("Concat", *_turn(graph, x, y, first, op("Neg", second)), axis=3)
+        angles = op("Concat", of_slots.cosines, of_slots.sines, axis=1)
+        return op("MatMul", factors, op("Transpose", angles, perm=[1, 0]))
+
     def attend(
-        self, layer: int, qkv: Sequence[ir.Value], past: Sequence[ir.Value], mask: ir.Value
+        self,
+        layer: int,
+        qkv: Sequence[ir.Value],
+        past: Sequence[ir.Value],
+        mask: ir.Value,
+        added: ir.Value | None = None,
     ) -> Sequence[ir.Value]:
-        """The mixed values, then the cache's two outputs."""
+        """The mixed values, then the cache's two outputs. `added` goes into the scores."""
         graph, a, packing = self._graph, self._architecture, {}
         if mask not in self._lengths:
             slots, int32 = graph.op("Shape", mask, start=3), int(ir.DataType.INT32)
@@ -86,7 +108,7 @@ class FusedAttention:
         scales: list[ir.Value | None] = []
         if self._peaks is not None:
             packing = _PACKING
-            steps = (self._peaks[layer] * _HEADROOM + 1e-6) / 127
+            steps = fixed_steps(self._peaks[layer])
             scales = [None, *(graph.floats(side[None, :, None]) for side in steps)]  # no head sink
         # The operator's own causal mask goes by slot, and so hides no ancestor. Its window would.
         return graph.op_with_outputs(
@@ -94,7 +116,7 @@ class FusedAttention:
             f"{CONTRIB}.GroupQueryAttention",
             *(*qkv, *past, *self._lengths[mask]),
             *(None, None, None),  # cosines, sines and positions: the rotation is already done
-            mask,
+            mask if added is None else graph.op("Add", mask, added),
             *scales,
             num_heads=a.heads,
             kv_num_heads=a.kv_heads,

@@ -6,9 +6,9 @@ from functools import partial
 import onnx_ir as ir
 
 from edgespec.bundle import graph_names as names
-from edgespec.bundle.layout import head_name
+from edgespec.bundle.layout import has_separable_key_bias, head_name
 from edgespec.bundle.manifest import Adapters, StoredModel
-from edgespec.export.onnx_attention import FusedAttention, PlainAttention, soft_cap
+from edgespec.export.onnx_attention import Angles, FusedAttention, PlainAttention, soft_cap
 from edgespec.export.onnx_builder import GraphBuilder
 from edgespec.quant.search import Floats
 
@@ -45,6 +45,7 @@ class Decoder:
             else PlainAttention(graph, a)
         )
         self._angles = [self._attention.angles(positions, rotary) for rotary in a.rotaries]
+        self._slot_angles = self._declare_slot_angles() if self._packed else {}
 
     def build(self) -> bytes:
         graph, a = self._graph, self._architecture
@@ -68,6 +69,23 @@ class Decoder:
         )
         masks = {w: self._graph.input(names.mask(w), _FLOAT, shape) for w in sorted(set(windows))}
         return [masks[window] for window in windows]
+
+    def _declare_slot_angles(self) -> dict[int, Angles]:
+        """For each layer whose keys have a bias that turns."""
+        a, inputs, angles, by_layer = self._architecture, {}, {}, {}
+        for index, layer in enumerate(a.layers):
+            if layer.rotary is not None and has_separable_key_bias(self._model.tensors, index):
+                name, size = self._slot_positions(index)
+                if name not in inputs:
+                    inputs[name] = self._graph.input(name, ir.DataType.INT64, [size])
+                if (key := (name, layer.rotary)) not in angles:
+                    angles[key] = self._attention.angles(inputs[name], a.rotaries[layer.rotary])
+                by_layer[index] = angles[key]
+        return by_layer
+
+    def _slot_positions(self, layer: int) -> tuple[str, str]:
+        """The names of the input and of its size."""
+        return names.slot_positions(), "slots"
 
     def _layer(self, x: ir.Value, index: int) -> ir.Value:
         graph, a = self._graph, self._architecture
@@ -98,8 +116,17 @@ class Decoder:
         layer = a.layers[index]
         x = self._norm(before, prefix + "attention_norm")
 
-        def positioned(name: str, heads: int) -> ir.Value:
-            y = self._linear(x, name)
+        # An 8-bit cache holds keys and values without their biases, which would swamp them.
+        key_apart = self._packed and has_separable_key_bias(self._model.tensors, index)
+        value_apart = self._packed and graph.has(prefix + "v_bias")
+
+        def for_each_head(bias: str) -> ir.Value:
+            shared = [head * a.kv_heads // a.heads for head in range(a.heads)]
+            by_head = graph.reshape(graph.stored(prefix + bias), a.kv_heads, a.head_dim)
+            return graph.reshape(graph.op("Gather", by_head, graph.integers(shared)), -1)
+
+        def positioned(name: str, heads: int, biased: bool = True) -> ir.Value:
+            y = self._linear(x, name, biased)
             if graph.has(f"{name}_norm"):
                 y = self._norm(graph.reshape(y, 1, -1, a.head_dim), f"{name}_norm")
                 y = graph.reshape(y, 1, -1, heads * a.head_dim)
@@ -107,9 +134,18 @@ class Decoder:
                 return y
             return self._attention.rotate(y, heads, self._angles[layer.rotary])
 
-        q, k = positioned(prefix + "q", a.heads), positioned(prefix + "k", a.kv_heads)
-        v = self._linear(x, prefix + "v")
-        mixed, *cache = self._attention.attend(index, (q, k, v), past, self._masks[index])
+        q, k = (
+            positioned(prefix + "q", a.heads),
+            positioned(prefix + "k", a.kv_heads, not key_apart),
+        )
+        v, attention = self._linear(x, prefix + "v", not value_apart), self._attention
+        if index in self._slot_angles and isinstance(attention, FusedAttention):
+            added = attention.bias_scores(q, for_each_head("k_bias"), self._slot_angles[index])
+            mixed, *cache = attention.attend(index, (q, k, v), past, self._masks[index], added)
+        else:
+            mixed, *cache = attention.attend(index, (q, k, v), past, self._masks[index])
+        if value_apart:
+            mixed = graph.op("Add", mixed, for_each_head("v_bias"))
         update = self._norm(self._linear(mixed, prefix + "o"), prefix + "attention_out_norm")
         return graph.op("Add", before, update), *cache
 
@@ -125,10 +161,14 @@ class Decoder:
         update = self._norm(self._linear(gated, prefix + "down"), prefix + "ffn_out_norm")
         return [op("Add", before, update)]
 
-    def _linear(self, x: ir.Value, name: str) -> ir.Value:
+    def _linear(self, x: ir.Value, name: str, biased: bool = True) -> ir.Value:
         graph = self._graph
         y = graph.product(x, name, _INT8_ACCURACY if self._fused else 0)
-        return graph.op("Add", y, graph.stored(f"{name}_bias")) if graph.has(f"{name}_bias") else y
+        return (
+            graph.op("Add", y, graph.stored(f"{name}_bias"))
+            if biased and graph.has(f"{name}_bias")
+            else y
+        )
 
     def _norm(self, x: ir.Value, name: str) -> ir.Value:
         """The named norm, if the model has it."""

@@ -30,6 +30,9 @@ class GatedDecoder(Decoder):
             for i in range(len(self._architecture.layers))
         ]
 
+    def _slot_positions(self, layer: int) -> tuple[str, str]:
+        return names.slot_positions(layer), f"slots.{layer}"
+
     def _sublayer(self, sublayer: int, run: Callable[[], Values], *unchanged: ir.Value) -> Values:
         graph, op, before = self._graph, self._graph.op, unchanged[0]
         runs = op("Gather", self._runs, graph.integers(sublayer))

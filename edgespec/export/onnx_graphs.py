@@ -24,6 +24,8 @@ def write_graphs(
     from edgespec.export.onnx_decoder import Decoder  # slow to import
     from edgespec.export.onnx_gated import GatedDecoder
 
+    if model.architecture.attention_softcap and "layers.0.k_bias" in model.tensors:
+        cache_peaks = None  # the operator would cap the scores before the bias's share is added
     fused = [names.FUSED] if cache_peaks is None else [names.FUSED, names.PACKED]
     if model.architecture.head_dim % _FUSED_HEAD_MULTIPLE:
         fused = []

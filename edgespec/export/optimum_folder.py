@@ -23,12 +23,14 @@ def read_optimum_folder(folder: Path) -> OptimumFolder:
 
     vocabulary, hidden = config.integer("vocab_size"), size("hidden_size", "n_embd")
     heads = size("num_attention_heads", "n_head")
-    ids = tokens.read_token_ids(folder / "tokenizer.json", vocabulary)
+    tokenizer = tokens.read_tokenizer_file(folder)
+    ids = tokens.read_token_ids(tokenizer, vocabulary)
     template = tokens.read_chat_template(folder)
     codec = TextCodec(
-        load_tokenizer(folder / "tokenizer.json"),
+        load_tokenizer(tokenizer),
         ChatTemplate(template, tokens.read_special_tokens(folder)) if template else None,
         tokens.read_stop_tokens(folder, [config], ids, vocabulary),
+        vocabulary,
     )
     # The graph is not parsed, so its name and its files' sizes have to tell what a pass reads.
     precision, weight_bytes = ("int8", 1) if "quantized" in graphs[0].name else ("f32", 4)
@@ -52,4 +54,4 @@ def read_optimum_folder(folder: Path) -> OptimumFolder:
         config.integer("num_key_value_heads", heads),
         config.integer("head_dim", hidden // heads),
     )
-    return OptimumFolder(folder, graphs[0], facts, codec, head_shape)
+    return OptimumFolder(folder, graphs[0], facts, codec, tokenizer, head_shape)

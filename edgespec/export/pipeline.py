@@ -1,14 +1,19 @@
 """The whole export: checkpoints in, a bundle or GGUF files out."""
 
+import contextlib
 import dataclasses
+import os
+import shutil
 from pathlib import Path
 
-from edgespec.bundle.manifest import Bundle, Manifest, Speculation
+import numpy as np
+
+from edgespec.bundle.manifest import Bundle, Manifest, Speculation, StoredModel
 from edgespec.bundle.reading import open_bundle
 from edgespec.bundle.tables import write_tables
 from edgespec.bundle.workspace import workspace
 from edgespec.bundle.writing import staged_folder, write_manifest
-from edgespec.cache import entry_name
+from edgespec.cache import entry_name, file_states
 from edgespec.errors import EdgespecError
 from edgespec.export import calibration
 from edgespec.export.calibration import Calibration
@@ -19,17 +24,17 @@ from edgespec.export.draft import add_draft
 from edgespec.export.model_writer import check_same_tokens, copy_licences, copy_text, write_model
 from edgespec.export.onnx_graphs import write_graphs
 from edgespec.export.progress import Progress, by_bytes, silent
-from edgespec.export.recipe import Recipe
+from edgespec.export.recipe import EXPORTER_VERSION, Recipe
 from edgespec.export.resuming import resumable_folder
 from edgespec.export.sources import open_source
 from edgespec.export.successors import successor_tables
 from edgespec.export.target import refine_target
 from edgespec.export.vocabulary import rank_tokens
-from edgespec.prompts import builtin_prompts, read_prompts
 from edgespec.runtime.backends.extension import why_not_native
+from edgespec.runtime.backends.opening import Hardware
 
 _TABLES_NAME = "speculation.bin"
-_WORK_VERSION = 2  # of the files in an unfinished export's folder
+_ANSWERS_NAME = "answers.npz"
 _CHECKED_ROWS = 4096
 _CONVERSION_SAMPLES = 3
 
@@ -38,12 +43,13 @@ def export_bundle(
     recipe: Recipe, destination: Path, *, force: bool = False, progress: Progress = silent
 ) -> Bundle:
     """The bundle appears whole or not at all. Run again, an interrupted export resumes."""
+    _check_apart(recipe, destination)
     with staged_folder(destination, force) as folder:
         if recipe.lora_drop and (reason := why_not_native()):
             raise EdgespecError(
                 f"--lora-drop fits its adapters on the native backend, but {reason}"
             )
-        _Export(recipe, progress).fill(folder, early_exit=why_not_native() is None)
+        Export.opening(recipe, progress).fill(folder)
     return open_bundle(destination)
 
 
@@ -55,8 +61,9 @@ def export_gguf(
     from edgespec.export.gguf_model import check_writable
 
     recipe.check_for_gguf()
+    _check_apart(recipe, destination)
     with staged_folder(destination, force) as folder, workspace(folder) as scratch:
-        export = _Export(recipe, progress)
+        export = Export.opening(recipe, progress)
         for checkpoint in filter(None, (export.target, export.draft)):
             check_writable(checkpoint)
         (scratch / "bundle").mkdir()
@@ -65,68 +72,64 @@ def export_gguf(
     return bundle.manifest
 
 
-class _Export:
-    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+class Export:
+    def __init__(
+        self, recipe: Recipe, target: Checkpoint, draft: Checkpoint | None, progress: Progress
+    ) -> None:
         """Everything that can be refused is refused here, before the long work."""
-        self._recipe, self._progress, file = recipe, progress, recipe.calibration
-        prompts = read_prompts(file) if file else builtin_prompts("calibration")
-        self.target = open_source(recipe.target)
-        self.draft = open_source(recipe.draft) if recipe.draft else None
-        self._text: Calibration = calibration.prepare(self.target, prompts, file)
-        if self.draft:
-            check_same_tokens(self.target, self.draft)
-            _check_weights(self.draft)
-
-    def fill(self, folder: Path, *, early_exit: bool) -> Bundle:
-        recipe, target, draft, text = self._recipe, self.target, self.draft, self._text
-        progress = self._progress
-        copy_licences(target, folder, "target")
+        self._recipe, self._progress, self.target, self.draft = recipe, progress, target, draft
+        self._text = self._tabled = calibration.prepare(target, recipe.calibration)
+        if recipe.calibration and not recipe.tables_from_calibration:
+            # The tables and the draft's head spell out their text, and bundles get shared.
+            self._tabled = calibration.prepare(target, None)
         if draft:
-            copy_licences(draft, folder, "draft")
+            check_same_tokens(target, draft)
+            _check_weights(draft)
+
+    @classmethod
+    def opening(cls, recipe: Recipe, progress: Progress) -> "Export":
+        target = open_source(recipe.target)
+        return cls(recipe, target, open_source(recipe.draft) if recipe.draft else None, progress)
+
+    def fill(self, folder: Path, *, early_exit: bool = True, keeps_answers: bool = False) -> Bundle:
+        """With `keeps_answers`, `extend` can give the bundle a draft later."""
+        recipe, target, text, progress = self._recipe, self.target, self._text, self._progress
+        copy_licences(target, folder, "target")
 
         # Plain rounding is good enough to write the answers that the final weights are fitted to.
-        report, kept = (
-            by_bytes(progress, "Reading the target"),
-            kept_precisions(target, recipe.weights),
+        report = by_bytes(progress, "Reading the target")
+        kept = kept_precisions(target, recipe.weights)
+        rounded = write_model(
+            target, folder, "target", recipe.precision, report, target.round, kept
         )
-        rounded = write_model(target, folder, "target", recipe.weights, report, target.round, kept)
-        settings = {"weights": recipe.weights, "effort": recipe.effort}
-        settings["calibration"] = recipe.calibration.name if recipe.calibration else "built-in"
+        settings = {"weights": recipe.precision, "effort": recipe.effort}
+        for key, used in (("calibration", text), ("tables", self._tabled)):
+            settings[key] = "the user's text" if recipe.calibration and used is text else "built-in"
         manifest = Manifest(rounded, copy_text(target, folder), settings=settings)
-        sources = [str(checkpoint.folder) for checkpoint in (target, draft) if checkpoint]
-        name = entry_name(sources, _WORK_VERSION, settings, recipe.answered_tokens, text.samples)
-        with resumable_folder(name) as work:
-            if not calibration.restore(text, work / "answers.json"):
-                bundle = write_manifest(folder, manifest)
-                calibration.answer(text, bundle, recipe.answered_tokens, progress)
-                calibration.save(text, work / "answers.json")
+        with resumable_folder(self._work_name()) as work:
+            self._answer(write_manifest(folder, manifest), work)
             refined, peaks = refine_target(
                 target, rounded, recipe, text, folder, work / "target", progress
             )
-            ranking = rank_tokens(text.samples, target.architecture.vocabulary, text.special_tokens)
-            write_tables(folder / _TABLES_NAME, successor_tables(text.answered, ranking))
+            refined = dataclasses.replace(refined, fingerprint=target.fingerprint)
+            tabled = self._tabled
+            ranking = rank_tokens(
+                tabled.samples, target.architecture.vocabulary, text.special_tokens
+            )
+            write_tables(folder / _TABLES_NAME, successor_tables(tabled.answered, ranking))
             manifest = dataclasses.replace(
                 manifest, target=refined, speculation=Speculation(_TABLES_NAME)
             )
-            if draft:
-                manifest = add_draft(
-                    manifest,
-                    draft,
-                    recipe,
-                    text,
-                    ranking.tolist(),
-                    folder,
-                    work / "draft",
-                    progress,
-                )
             bundle = write_manifest(folder, manifest)
+            _check_output(bundle, refined, text)
+            manifest = self._with_draft(manifest, folder, work)
             if target.folder.is_file():
                 progress("Measuring the conversion's loss", 0)
                 last = [sample.tokens for sample in text.answered[-_CONVERSION_SAMPLES:]]
                 settings["conversion"] = describe_conversion(target, bundle, last)
                 progress("Measuring the conversion's loss", 1)
             found = None
-            if early_exit:
+            if early_exit and why_not_native() is None:
                 found = prepare_early_exit(bundle, recipe, text.answered, work, progress)
             fixed = recipe.fixed_kinds(target.architecture.context)
             refined = write_graphs(
@@ -136,7 +139,57 @@ class _Export:
             if manifest.draft and fixed:
                 with_fixed = write_graphs(folder, "draft", manifest.draft, fixed_kinds=fixed)
                 manifest = dataclasses.replace(manifest, draft=with_fixed)
+            if keeps_answers:
+                calibration.save(text, folder / _ANSWERS_NAME)
             return write_manifest(folder, manifest)
+
+    def extend(self, base: Bundle, folder: Path) -> Bundle:
+        """Fill the folder with a bundle that kept its answers, and with the draft."""
+        if not calibration.restore(self._text, base.folder / _ANSWERS_NAME):
+            raise EdgespecError(f"{base.folder / _ANSWERS_NAME} was lost or damaged")
+        for name in base.manifest.files.keys() - {_ANSWERS_NAME}:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(base.folder / name, folder / name)
+            except OSError:  # this file system has no links
+                shutil.copyfile(base.folder / name, folder / name)
+        with resumable_folder(self._work_name()) as work:
+            return write_manifest(folder, self._with_draft(base.manifest, folder, work))
+
+    def _work_name(self) -> str:
+        """Only what decides the saved steps counts, so that other flags may change on resuming."""
+        recipe, models = self._recipe, filter(None, (self.target, self.draft))
+        files = [(str(model.folder.resolve()), file_states(model.folder)) for model in models]
+        flags = recipe.weights, recipe.effort, recipe.answered_tokens, self._tabled is self._text
+        return entry_name(self.target.name, EXPORTER_VERSION, files, flags, self._text.samples)
+
+    def _answer(self, bundle: Bundle, work: Path) -> None:
+        _check_output(bundle, bundle.manifest.target, self._text)
+        jobs = [(self._text, "answers.npz", self._recipe.answered_tokens)]
+        if self._tabled is not self._text:
+            jobs.append((self._tabled, "built-in.npz", 1))
+        for text, name, needed_tokens in jobs:
+            if not calibration.restore(text, work / name):
+                calibration.answer(text, bundle, needed_tokens, self._progress)
+                calibration.save(text, work / name)
+
+    def _with_draft(self, manifest: Manifest, folder: Path, work: Path) -> Manifest:
+        if not self.draft:
+            return manifest
+        texts = self._text, self._tabled
+        manifest = add_draft(
+            manifest, self.draft, self._recipe, *texts, folder, work / "draft", self._progress
+        )
+        assert manifest.draft
+        _check_output(write_manifest(folder, manifest), manifest.draft, self._text)
+        return manifest
+
+
+def _check_apart(recipe: Recipe, destination: Path) -> None:
+    for source in filter(None, (recipe.target, recipe.draft)):
+        place = Path(os.path.realpath(os.path.expanduser(source)))  # noqa: PTH111 - it never raises
+        if os.path.lexists(place) and place.is_relative_to(os.path.realpath(destination)):
+            raise EdgespecError(f"{destination} holds the export's own source: name a new folder")
 
 
 def _check_weights(checkpoint: Checkpoint) -> None:
@@ -144,3 +197,17 @@ def _check_weights(checkpoint: Checkpoint) -> None:
     for name in checkpoint.tensor_names:
         for first in range(0, checkpoint.shape(name)[0], _CHECKED_ROWS):
             checkpoint.read(name, slice(first, first + _CHECKED_ROWS))
+
+
+def _check_output(bundle: Bundle, model: StoredModel, text: Calibration) -> None:
+    shape = model.architecture
+    tokens = [
+        token % shape.vocabulary for token in text.samples[0].tokens[: min(16, shape.context)]
+    ]
+    with contextlib.closing(Hardware().open(bundle, model, shape.context)) as backend:
+        logits = backend.forward(tokens, range(-1, len(tokens) - 1), len(tokens))
+    if not np.isfinite(logits).all():
+        raise EdgespecError(
+            f"{model.source} gives logits that are not finite: its weights are damaged, or its "
+            "training diverged"
+        )

@@ -12,7 +12,7 @@ from edgespec.bundle.manifest import Architecture
 from edgespec.export import float_model
 from edgespec.export.float_model import INPUTS, LayerTensors, relative_error
 from edgespec.export.weight_file import WeightSource
-from edgespec.quant.cache import through_four_bits
+from edgespec.quant.cache import through_eight_bits, through_fixed, through_four_bits
 from edgespec.quant.compensation import feedback_of, quantize_compensated
 from edgespec.quant.grid import Quantized, dequantize
 from edgespec.quant.search import Floats, channel_scales, quantize_weighted
@@ -120,8 +120,9 @@ def cache_harms(
     tensors: LayerTensors,
     stream: Floats,
     lengths: Sequence[int],
+    peaks: Floats,
 ) -> Arrays:
-    """What 4-bit keys, and 4-bit values, do to the stream after attention."""
+    """What 4-bit keys, 4-bit values, and 8 bits for both do to the stream after attention."""
 
     def rounded(entries: Floats) -> Floats:
         return np.concatenate([entries[:_SINK_TOKENS], through_four_bits(entries[_SINK_TOKENS:])])
@@ -131,7 +132,10 @@ def cache_harms(
         float_model.run_attention, architecture, index, tensors, stream[: sum(lengths)], lengths
     )
     exact = run()
+    on_native = run(cache=lambda k, v: (through_eight_bits(k), through_eight_bits(v)))
+    on_onnx = run(cache=lambda k, v: (through_fixed(k, peaks[0]), through_fixed(v, peaks[1])))
     return {
+        "cache.harm": np.array(max(relative_error(x, exact) for x in (on_native, on_onnx))),
         "keys.harm": np.array(relative_error(run(cache=lambda k, v: (rounded(k), v)), exact)),
         "values.harm": np.array(relative_error(run(cache=lambda k, v: (k, rounded(v))), exact)),
     }

@@ -1,36 +1,54 @@
 """Folders in the cache where an export keeps its progress until it is done."""
 
 import contextlib
+import io
 import shutil
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from filelock import FileLock
+from numpy.typing import NDArray
 
-from edgespec.cache import cache_folder
-
-_KEPT_SECONDS = 14 * 24 * 3600
+from edgespec.cache import blaming_the_cache, remove_unused, shelf
+from edgespec.files import write_whole
 
 
 @contextlib.contextmanager
 def exclusive(name: str) -> Iterator[None]:
     """Waits for any other process that is working under this name."""
-    locks = cache_folder() / "locks"
-    locks.mkdir(parents=True, exist_ok=True)
-    with FileLock(locks / f"{name}.lock"):
+    with contextlib.ExitStack() as holding:
+        with blaming_the_cache():
+            holding.enter_context(FileLock(shelf("locks") / f"{name}.lock"))
         yield
 
 
 @contextlib.contextmanager
 def resumable_folder(name: str) -> Iterator[Path]:
     """Removed if the block succeeds. Otherwise the next export under this name finds it again."""
-    folder = cache_folder() / "unfinished" / name
+    folder = shelf("unfinished") / name
     with exclusive(f"unfinished-{name}"):
-        for other in folder.parent.glob("*"):
-            with contextlib.suppress(OSError):  # another export may have just finished
-                if time.time() - other.stat().st_mtime > _KEPT_SECONDS:
-                    shutil.rmtree(other)
-        folder.mkdir(parents=True, exist_ok=True)
+        remove_unused(folder.parent)
         yield folder
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    content = io.BytesIO()
+    np.savez(content, **arrays)
+    with blaming_the_cache():
+        for folder in (path.parent.parent, path.parent):
+            folder.mkdir(0o700, exist_ok=True)
+        write_whole(path, content.getvalue())
+
+
+def load_arrays(path: Path) -> dict[str, NDArray[Any]] | None:
+    """None if the file is absent or damaged, so that its step is done again."""
+    try:
+        with path.open("rb") as file, np.load(file) as saved:
+            return dict(saved)  # reading an array checks its CRC
+    except MemoryError:
+        raise
+    except Exception:  # zipfile and numpy fail in many ways
+        return None

@@ -18,9 +18,12 @@ def read_text(path: Path) -> str:
             raise EdgespecError(f"{path} is missing")
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise EdgespecError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MB")
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise EdgespecError(f"cannot read {path}: {error}") from error
+    if text.startswith("version https://git-lfs"):
+        raise EdgespecError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -39,6 +42,10 @@ class Settings:
 
     values: Mapping[str, Any]
     where: str
+
+    @classmethod
+    def of_optional(cls, path: Path) -> "Settings":
+        return cls(read_json(path) if path.exists() else {}, str(path))
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None

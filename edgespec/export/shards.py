@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError
+from edgespec.export.listing import INDEX_NAME, SINGLE_NAME, two_models_refusal
 from edgespec.export.settings import read_json
 
-SINGLE_NAME = "model.safetensors"
-INDEX_NAME = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _STORED_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 
@@ -81,12 +80,10 @@ def shard_names(index: Path) -> list[str]:
 
 def find_tensors(folder: Path) -> dict[str, ShardTensor]:
     if (folder / SINGLE_NAME).exists():
+        listed = shard_names(folder / INDEX_NAME) if (folder / INDEX_NAME).exists() else []
+        if shards := [name for name in listed if name != SINGLE_NAME and (folder / name).exists()]:
+            raise two_models_refusal(folder, shards[0], True)
         return _read_header(folder / SINGLE_NAME)
-    if not (folder / INDEX_NAME).exists():
-        raise EdgespecError(
-            f"{folder} has neither {SINGLE_NAME} nor {INDEX_NAME}; "
-            "pickled weights (.bin, .pth) are not read"
-        )
     tensors: dict[str, ShardTensor] = {}
     weight_map = read_json(folder / INDEX_NAME).get("weight_map", {})
     for shard in shard_names(folder / INDEX_NAME):

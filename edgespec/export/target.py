@@ -22,6 +22,8 @@ from edgespec.quant.search import Floats
 # Bits a weight, scales included. `best` may spend what llama.cpp's Q4_K_M does.
 _LAYER_BUDGET, _HEAD_BUDGET = 4.82, 6.56
 _INT4, _INT8 = 4.5, 8.5
+# A layer whose output 8 bits would change more keeps 16. It is the squared error, relative.
+_MOST_CACHE_HARM = 1e-3
 
 
 def refine_target(
@@ -35,10 +37,12 @@ def refine_target(
 ) -> tuple[StoredModel, Floats | None]:
     """`rounded` is what plain rounding wrote into the folder. Also returns the cache's peaks."""
     model, peaks = rounded, None
-    if recipe.calibrates_weights:
+    if recipe.calibrates:
         kept, head = kept_precisions(checkpoint, recipe.weights), head_name(checkpoint.tensor_names)
-        rounds_head = recipe.weights == "int4" and recipe.effort == "quick" and head not in kept
-        weights = CalibratedWeights(checkpoint, work, rounds_head=rounds_head, kept=kept)
+        rounds = recipe.precision == "int4"
+        rounds_head = rounds and recipe.effort == "quick" and head not in kept
+        settled = kept if rounds else checkpoint.tensor_names
+        weights = CalibratedWeights(checkpoint, work, rounds_head=rounds_head, kept=settled)
         weights.calibrate(
             calibration.sequences(recipe.calibration_tokens),
             partial(progress, "Calibrating the target"),
@@ -46,7 +50,7 @@ def refine_target(
             measure=True,
         )
         harms, architecture = weights.harms(), checkpoint.architecture
-        if recipe.weights == "int4":
+        if rounds:
             precisions: dict[str, Precision] = {"embedding": "int8"}
             if recipe.effort == "best":
                 precisions[head] = "int8"
@@ -55,12 +59,17 @@ def refine_target(
             model = write_model(
                 weights, folder, "target", "int4", report, weights.quantize, precisions | kept
             )
-        peaks = weights.cache_peaks()
+        peaks = weights.cache_peaks() if recipe.packs_cache else None
         by_layer = [
             (harms[f"layers.{index}.keys"], harms[f"layers.{index}.values"])
             for index in range(len(architecture.layers))
         ]
         model = dataclasses.replace(model, auto_kv_bits=allocate_bits(by_layer))
+        fragile = [harms[f"layers.{i}.cache"] > _MOST_CACHE_HARM for i in range(len(by_layer))]
+        default = [
+            (16, 16) if wide else bits for wide, bits in zip(fragile, model.kv_bits, strict=True)
+        ]
+        model = dataclasses.replace(model, kv_bits=tuple(default))
     return with_cache(model, recipe.kv) if recipe.kv else model, peaks
 
 

@@ -1,4 +1,4 @@
-"""The native backend's 4-bit cache in numpy, and the choice of each layer's bits."""
+"""The backends' rounded caches in numpy, and the choice of each layer's bits."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ _LEVELS = np.array([6, 18, 30, 43, 58, 74, 95, 126], np.float32) / 46  # in devi
 _SMALLEST_ROTATION = 16
 # With the precise window's share, this leaves the cache a third of 16 bits at 2,048 tokens.
 _EIGHT_BIT_SHARE = 0.07
+_HEADROOM = 1.5  # fixed scales must allow for higher peaks than the calibration text has
 
 
 def through_four_bits(heads: Floats) -> Floats:
@@ -20,6 +21,24 @@ def through_four_bits(heads: Floats) -> Floats:
     levels = np.copysign(_LEVELS[codes], x)
     along = (x * levels).sum(axis=-1, keepdims=True) + 1e-20
     return _rotated(levels * (np.square(x).sum(axis=-1, keepdims=True) / along))
+
+
+def through_eight_bits(heads: Floats) -> Floats:
+    """As on `native`, with a scale for each token and head."""
+    x = _rotated(heads)
+    steps = np.abs(x).max(axis=-1, keepdims=True) / 127 + 1e-20
+    return _rotated(np.rint(x / steps) * steps)
+
+
+def fixed_steps(peaks: Floats) -> Floats:
+    """Of ONNX Runtime's 8-bit cache, which has one scale a channel."""
+    steps: Floats = np.asarray((peaks * _HEADROOM + 1e-6) / 127, np.float32)
+    return steps
+
+
+def through_fixed(heads: Floats, peaks: Floats) -> Floats:
+    rounded: Floats = np.rint(heads / fixed_steps(peaks)) * fixed_steps(peaks)
+    return rounded
 
 
 def allocate_bits(harms: Sequence[tuple[float, float]]) -> tuple[tuple[int, int], ...]:

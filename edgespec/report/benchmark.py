@@ -1,14 +1,13 @@
 """The benchmark. Every method answers each prompt in turn, so that all meet the same machine."""
 
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from edgespec.bundle.kinds import Name, is_checkpoint
-from edgespec.cache import cache_folder
+from edgespec.cache import shelf
 from edgespec.errors import UsageError
+from edgespec.export.checkpoint import Checkpoint, open_checkpoint
 from edgespec.export.progress import Progress
 from edgespec.loading import Loading, load_parts
 from edgespec.prompts import Prompt, builtin_prompts, even_sample
@@ -16,10 +15,12 @@ from edgespec.report import figures
 from edgespec.report.bandwidth import memory_bandwidth
 from edgespec.report.engine import Timing
 from edgespec.report.memory import measure_memory
+from edgespec.report.noise import watch_contention
 from edgespec.report.passes import CONTEXT_TOKENS, ROWS, measure_passes
 from edgespec.report.peers import PeerSetup
 from edgespec.report.peers.contract import PRECISIONS
 from edgespec.report.quality.cases import encode, prompt_cases
+from edgespec.report.quality.reference import source_checkpoint
 from edgespec.report.rivals import Rival, open_rival
 from edgespec.report.summary import Case, Series, summarize
 from edgespec.report.tradeoffs.choices import Comparison
@@ -80,7 +81,9 @@ def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
             for name in plan.against
         ]
         runner.answer(tuning[0], _WARM_UP_TOKENS)
+        contention = watch_contention(hardware.threads)
         series = _interleave(_contenders(runner, plan, rivals), cases, plan.max_tokens, progress)
+        contended_cores = contention()
         peers = {rival.note.name: rival.peer for rival in rivals if rival.peer}
         pass_costs = measure_passes(
             parts.target, peers, plan.pass_context, partial(progress, "Timing passes")
@@ -98,7 +101,7 @@ def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
     draft = parts.draft_source.facts if parts.draft_source else None
     kernels = hardware.kernels if backend == "native" else None
     return figures.Report(
-        figures.Device(cpu_name(), backend, kernels, hardware.threads, bandwidth),
+        figures.Device(cpu_name(), backend, kernels, hardware.threads, bandwidth, contended_cores),
         figures.Workload(
             target=target.source,
             draft=draft.source if draft else None,
@@ -148,21 +151,25 @@ def _case(parts: Parts, prompt: Prompt, number: int) -> Case:
 def _peer_setup(
     plan: Plan, parts: Parts, prompts: list[list[int]], progress: Progress
 ) -> PeerSetup:
-    def origin(given: Name | None, recorded: str) -> str:
-        """A checkpoint that was named is used as it is. An export knows only its source's name."""
-        return os.fspath(given) if given and is_checkpoint(given) else recorded
+    def checkpoint(role: str) -> Checkpoint:
+        if role == "draft" and draft:
+            return source_checkpoint(plan.loading.draft, draft.facts, "--draft CHECKPOINT")
+        if plan.checkpoint:
+            return open_checkpoint(plan.checkpoint)
+        return source_checkpoint(plan.loading.source, parts.facts, "--checkpoint DIR")
 
     longest = max(*map(len, prompts), plan.pass_context) + max(plan.max_tokens, 64) + ROWS[-1]
     draft, precision = parts.draft_source, parts.facts.precision
     return PeerSetup(
-        target=plan.checkpoint or origin(plan.loading.source, parts.facts.source),
-        draft=origin(plan.loading.draft, draft.facts.source) if draft else None,
+        target="target",
+        draft="draft" if draft else None,
         precision="f16" if precision == "f32" else precision if precision in PRECISIONS else "int4",
         threads=parts.hardware.threads,
         context=min(longest, parts.target.backend.context),
         stop_tokens=parts.codec.stop_tokens,
-        cache=cache_folder() / "peers",
+        cache=shelf("peers"),
         notify=lambda message: progress(message, 1),
+        checkpoint=checkpoint,
     )
 
 
@@ -171,6 +178,9 @@ def _contenders(runner: Runner, plan: Plan, rivals: Sequence[Rival]) -> dict[str
         figures.PLAIN: _Contender(partial(runner.answer, speculate="off")),
         figures.DEFAULT: _Contender(runner.answer),
     }
+    if not runner.parts.target.backend.batch_invariant:  # where the default does not speculate
+        named = "draft,suffix,recycle" if runner.parts.draft else "suffix,recycle"
+        contenders[figures.NAMED] = _Contender(partial(runner.answer, speculate=named))
     if runner.parts.draft:
         contenders[figures.NO_DRAFT] = _Contender(
             partial(runner.answer, speculate="suffix,recycle")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgespec.report.figures import Row
-from edgespec.report.wording import MISSING, duration, number, percent, size, times
+from edgespec.report.wording import MISSING, duration, interval, number, percent, size, times
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,12 @@ COLUMNS = (
         "Speed-up",
         times,
         "Wall clock, over edgespec's plain decoding at the same temperature.",
+    ),
+    Column(
+        "speedup_interval",
+        "95% interval",
+        interval,
+        "Of the speed-up, from how much it varies between prompts.",
     ),
     Column("mbsu", "MBSU", times, "The speed-up if only memory traffic cost anything."),
     Column("request_speedup", "With prompt", times, "The speed-up with the prompt's time counted."),
@@ -67,6 +73,8 @@ COLUMNS = (
         "The most memory held by a fresh process that runs the default method.",
     ),
 )
+_FIRST_COST = [column.field for column in COLUMNS].index("tokens_a_pass")
+GROUPS = COLUMNS[:_FIRST_COST], COLUMNS[_FIRST_COST:]  # together they are too wide for a page
 # A list, so it has a table of its own.
 ACCEPTANCE = "Guesses accepted, by depth"
 ACCEPTANCE_MEANING = "Of the passes that held a guess so many tokens ahead, the share that took it."

@@ -52,7 +52,7 @@ class Contents:
 
 @dataclass(frozen=True)
 class ForeignContents:
-    """Of a GGUF file or optimum's export, which list no hashes."""
+    """Of a GGUF file or optimum's export."""
 
     location: str
     target: Facts
@@ -101,18 +101,18 @@ def _model_contents(bundle: Bundle, model: StoredModel, role: str) -> ModelConte
         bytes_a_token=pass_bytes(model, trimmed_rows(model)),
         untrimmed_bytes_a_token=pass_bytes(model),
         kv_bits=model.kv_bits,
-        onnx_kv_bits=_onnx_kv_bits(model),
-        kv_bytes_a_token=_kv_bytes_a_token(model),
+        onnx_kv_bits=_onnx_kv_bits(bundle, model),
+        kv_bytes_a_token=_kv_bytes_a_token(bundle, model),
         graphs=model.graphs,
         licences=[name for name in bundle.manifest.files if name.startswith(f"licences/{role}/")],
     )
 
 
-def _onnx_kv_bits(model: StoredModel) -> int:
-    return 8 if cpu_graph(model) == PACKED else 32
+def _onnx_kv_bits(bundle: Bundle, model: StoredModel) -> int:
+    return 8 if cpu_graph(bundle, model) == PACKED else 32
 
 
-def _kv_bytes_a_token(model: StoredModel) -> dict[str, int]:
+def _kv_bytes_a_token(bundle: Bundle, model: StoredModel) -> dict[str, int]:
     heads, width = model.architecture.kv_heads, model.architecture.head_dim
     widths = (width, width + -width % _VALUE_STRIP)
     native = sum(
@@ -120,5 +120,5 @@ def _kv_bytes_a_token(model: StoredModel) -> dict[str, int]:
         for pair in model.kv_bits
         for entries, bits in zip(widths, pair, strict=True)
     )
-    onnx = len(model.kv_bits) * 2 * width * _onnx_kv_bits(model) // 8
+    onnx = len(model.kv_bits) * 2 * width * _onnx_kv_bits(bundle, model) // 8
     return {"native": heads * native, "onnx": heads * onnx}

@@ -1,6 +1,6 @@
 """A benchmark's report. `dataclasses.asdict` of it is the JSON; `docs/reports.md` explains it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from edgespec.report.tradeoffs.figures import Tradeoffs
 
@@ -11,6 +11,7 @@ ALL = "all"  # the category that sums the others up
 PLAIN = "plain"
 DEFAULT = "speculative"
 NO_DRAFT = "no draft model"
+NAMED = "named drafters"
 WHOLE_HEAD = "untrimmed draft"
 SAMPLED_PLAIN = "plain, sampled"
 SAMPLED = "speculative, sampled"
@@ -23,6 +24,7 @@ class Device:
     kernels: str | None
     threads: int
     bandwidth: float  # bytes a second, from the best of several plain reads
+    contended_cores: float = 0.0  # of those that the run needed, how many other programs took
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ class Row:
     python_share: float | None  # of decoding time, outside the backend's calls
     peak_memory_bytes: int | None  # of a fresh process that runs the default method
     identical: bool  # every answer's tokens equal those of the same engine's plain decoding
+    speedup_interval: tuple[float, float] | None = None  # 95%; one prompt gives none
+    drafted: int | None = None  # guesses checked
+    passes_by_depth: list[int] | None = None  # that held a guess that far ahead
+    prompt_speeds: list[float] = field(default_factory=list)  # 0 for a one-token answer
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from edgespec.report.figures import PassCost, Report, TrimPoint
 from edgespec.report.line_chart import Point, Series, line_chart
 from edgespec.report.wording import size
 
+LEAST_PASSES = 10  # a share of fewer says little
+
 
 def roofline_plot(report: Report) -> str | None:
     work, bandwidth = report.workload, report.device.bandwidth
@@ -44,15 +46,14 @@ def pass_cost_plot(report: Report) -> str | None:
 
 
 def acceptance_plot(report: Report) -> str | None:
-    found = [
-        (method, row.acceptance_by_depth)
-        for method, row in views.rows_of(report).items()
-        if row.acceptance_by_depth
-    ]
-    curves = [
-        Series(method, list(enumerate(shares, 1)), colour(index) + " dashed" * (index >= 6))
-        for index, (method, shares) in enumerate(found)
-    ]
+    curves: list[Series] = []
+    for method, row in views.rows_of(report).items():
+        if counts := [count for count in row.passes_by_depth or () if count >= LEAST_PASSES]:
+            points = list(enumerate((row.acceptance_by_depth or [])[: len(counts)], 1))
+            name = f"{method}: {counts[0]:,} to {counts[-1]:,} passes"
+            curves.append(
+                Series(name, points, colour(len(curves)) + " dashed" * (len(curves) >= 6))
+            )
     if not curves:
         return None
     x = linear_axis("Tokens ahead", _coordinates(curves)[0], least_step=1)

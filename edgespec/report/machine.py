@@ -18,8 +18,6 @@ OPTIONAL_PACKAGES = {  # and what each is for
     "tokenizers": "export, and faster tokenizing",
     "onnx": "export",
     "onnx-ir": "export",
-    "safetensors": "export",
-    "ml_dtypes": "export",
     "huggingface_hub": "Hugging Face ids",
     "gguf": "GGUF files",
     "starlette": "serve",

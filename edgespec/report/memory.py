@@ -6,22 +6,21 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from time import perf_counter
 
 from edgespec.errors import EdgespecError
 from edgespec.loading import Loading, load
 from edgespec.report.figures import ALL
 from edgespec.report.summary import Case
-from edgespec.runtime.device import peak_memory_bytes
+from edgespec.runtime.device import can_start_python, peak_memory_bytes
 
 
 def measure_memory(
     loading: Loading, cases: Sequence[Case], max_tokens: int
 ) -> tuple[float, dict[str, int]]:
     """The seconds that loading took, and the peak after each category's longest prompt."""
-    if not Path(sys.executable or "").name.lower().startswith(("python", "pypy")):
-        # Embedded, as in an Android app. This process's peak is not the model's, so none is given.
+    if not can_start_python():
+        # This process's peak is not the model's, so none is given.
         started = perf_counter()
         with load(**dataclasses.asdict(loading)):
             return perf_counter() - started, {}

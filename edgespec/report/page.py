@@ -2,12 +2,14 @@
 
 from edgespec.report import bar_plots, line_plots, sections, views
 from edgespec.report.bar_plots import speed_plot
-from edgespec.report.columns import ACCEPTANCE, ACCEPTANCE_MEANING, COLUMNS
+from edgespec.report.columns import ACCEPTANCE, ACCEPTANCE_MEANING
 from edgespec.report.figures import ALL, DEFAULT, Report
 from edgespec.report.templates import render
 from edgespec.report.tradeoffs.views import tradeoff_views
 
 __all__ = ["render_page", "speed_plot"]
+
+_DEPTHS = 8  # the JSON has them all
 
 
 def render_page(report: Report) -> str:
@@ -19,6 +21,8 @@ def render_page(report: Report) -> str:
         default=DEFAULT,
         tradeoffs=tradeoff_views(report.early_exit),
         headline=sections.headline(report),
+        warnings=sections.warnings(report),
+        least_passes=line_plots.LEAST_PASSES,
         setup=sections.setup(report),
         peers=sections.peer_facts(report),
         differing=[row for row in views.rows_of(report).values() if not row.identical],
@@ -34,9 +38,9 @@ def render_page(report: Report) -> str:
         pass_cost_tables=sections.pass_cost_tables(report),
         trimming=sections.trimming_table(report),
         category_tables=[
-            (sections.method_table(report, name), sections.acceptance_table(report, name))
+            (sections.method_tables(report, name), sections.acceptance_table(report, name, _DEPTHS))
             for name in categories
         ],
         acceptance_note=(ACCEPTANCE, ACCEPTANCE_MEANING),
-        columns=COLUMNS,
+        column_groups=sections.column_groups(report),
     )

@@ -3,19 +3,31 @@
 from dataclasses import dataclass
 
 from edgespec.report import figures, views
-from edgespec.report.columns import ACCEPTANCE, COLUMNS
+from edgespec.report.columns import ACCEPTANCE, GROUPS, Column
 from edgespec.report.figures import ALL, DEFAULT, PLAIN, Report
+from edgespec.report.noise import ratio_interval
 from edgespec.report.printing import Facts, Table
-from edgespec.report.wording import MISSING, counted, duration, number, percent, size, times
+from edgespec.report.wording import (
+    MISSING,
+    counted,
+    duration,
+    interval,
+    number,
+    percent,
+    size,
+    times,
+)
 
 _METHODS = {
     PLAIN: "One token a pass, with no guessing.",
-    DEFAULT: "The default: every drafter, with nothing tuned.",
+    DEFAULT: "The default, with nothing tuned.",
+    figures.NAMED: "Speculation forced on, where it can change tokens.",
     figures.NO_DRAFT: "Only the drafters that need no second model.",
     figures.WHOLE_HEAD: "The default, with the draft's whole vocabulary.",
     figures.SAMPLED_PLAIN: "Plain, sampling at the workload's temperature.",
     figures.SAMPLED: "The default, sampling at that temperature.",
 }
+_BUSY_CORES = 0.25
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,7 @@ def setup(report: Report) -> Facts:
     answers = f"up to {counted(work.max_tokens, 'new token')}, greedy{sampled}"
     return [
         ("Target", f"{work.target}, {work.weights}, {size(work.target_bytes)} a pass"),
-        ("Draft", f"{work.draft}{draft_bytes}" if work.draft else "none"),
+        *([("Draft", f"{work.draft}{draft_bytes}")] if work.draft else []),
         ("Workload", f"{counted(work.prompts, 'prompt')}, {answers}"),
         ("CPU", device.cpu),
         ("Backend", f"{device.backend}{kernels}, {counted(device.threads, 'thread')}"),
@@ -44,41 +56,81 @@ def setup(report: Report) -> Facts:
 
 def headline(report: Report) -> list[Comparison]:
     """The default method against our plain, each peer's plain, and the best of any peer."""
-    speeds = {method: row.tokens_per_second for method, row in views.rows_of(report).items()}
+    rows = views.rows_of(report)
+    speeds = {method: row.tokens_per_second for method, row in rows.items()}
     if DEFAULT not in speeds:
         return []
-    rivals = {f"{views.OURS} {PLAIN}": PLAIN}
+    rivals = {} if rows[DEFAULT].drafted == 0 else {f"{views.OURS} {PLAIN}": PLAIN}
     rivals |= {f"{peer.name} {PLAIN}": f"{peer.name} {PLAIN}" for peer in report.peers}
     if of_peers := [method for method in speeds if views.engine_of(report, method) != views.OURS]:
         best = max(of_peers, key=speeds.__getitem__)
         rivals[f"the best of any peer, {best}"] = best
-    return [
-        Comparison(
-            label,
-            times(views.ratio(speeds[DEFAULT], speeds[method])),
-            f"{number(speeds[DEFAULT])} vs {number(speeds[method])} tokens/s",
+
+    def compared(label: str, method: str) -> Comparison:
+        ratio = views.ratio(speeds[DEFAULT], speeds[method])
+        ends = ratio_interval(ratio, rows[DEFAULT].prompt_speeds, rows[method].prompt_speeds)
+        trust = f"95% interval {interval(ends)}" if ends else "too few prompts for an interval"
+        if ends and ends[0] <= 1 <= ends[1]:
+            trust += ", so within noise"
+        both = f"{number(speeds[DEFAULT])} vs {number(speeds[method])} tokens/s"
+        return Comparison(label, times(ratio), f"{both}; {trust}")
+
+    return [compared(label, method) for label, method in rivals.items() if method in speeds]
+
+
+def warnings(report: Report) -> list[str]:
+    found, default = [], views.rows_of(report).get(DEFAULT)
+    if default and default.drafted == 0:
+        why = (
+            ""
+            if report.device.backend == "native"
+            else ", since on this backend it could change tokens"
         )
-        for label, method in rivals.items()
-        if method in speeds
-    ]
+        found.append(
+            f"There is no gain to measure: the default method guessed nothing{why}. "
+            "Any difference from plain decoding is noise."
+        )
+    if (cores := report.device.contended_cores) >= _BUSY_CORES:
+        found.append(
+            f"The machine was busy: other programs took {cores:.1f} of the cores that this run "
+            "needed, so its figures are unreliable."
+        )
+    return found
+
+
+def column_groups(report: Report) -> list[list[Column]]:
+    unused = "" if report.workload.draft else "draft_passes_a_round"
+    return [[column for column in group if column.field != unused] for group in GROUPS]
 
 
 def method_facts(report: Report) -> Facts:
     return [(method, _METHODS[method]) for method in views.methods(report) if method in _METHODS]
 
 
-def method_table(report: Report, category: str) -> Table:
-    rows = views.rows_of(report, category).values()
-    return Table(
+def method_tables(report: Report, category: str) -> list[Table]:
+    """Speeds, and then what the passes cost."""
+    rows, title = (
+        views.rows_of(report, category).values(),
         "All categories" if category == ALL else category,
-        ["Method", *(column.heading for column in COLUMNS)],
-        [[row.method, *(column.cell(row) for column in COLUMNS)] for row in rows],
     )
+    return [
+        Table(
+            heading,
+            ["Method", *(column.heading for column in columns)],
+            [[row.method, *(column.cell(row) for column in columns)] for row in rows],
+        )
+        for heading, columns in zip((title, f"{title}: passes"), column_groups(report), strict=True)
+    ]
 
 
 def acceptance_table(report: Report, category: str, deepest: int | None = None) -> Table:
     cells = {
-        method: [f"{share:.0%}" for share in row.acceptance_by_depth[:deepest]]
+        method: [
+            f"{share:.0%} of {passes:,}"
+            for share, passes in zip(
+                row.acceptance_by_depth, row.passes_by_depth or (), strict=False
+            )
+        ][:deepest]
         for method, row in views.rows_of(report, category).items()
         if row.acceptance_by_depth
     }

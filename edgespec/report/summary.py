@@ -9,6 +9,7 @@ from statistics import median
 
 from edgespec.report.engine import Timing
 from edgespec.report.figures import ALL, Row
+from edgespec.report.noise import ratio_interval
 from edgespec.report.trials import Trial
 
 
@@ -48,6 +49,7 @@ def summarize(
         passes, seconds = sum(s.target_passes for s in stats), sum(t.decode_seconds for t in own)
         traffic = sum(trial.target_bytes + trial.draft_bytes for trial in ours)
         busy = sum(trial.backend_seconds or 0 for trial in ours)
+        passes_by_depth = _sum_columns(s.drafted_by_depth for s in stats)
         return Row(
             category=category,
             method=method,
@@ -64,7 +66,7 @@ def summarize(
                 accepted / drafted
                 for accepted, drafted in zip(
                     _sum_columns(s.accepted_by_depth for s in stats),
-                    _sum_columns(s.drafted_by_depth for s in stats),
+                    passes_by_depth,
                     strict=True,
                 )
             ]
@@ -75,6 +77,9 @@ def summarize(
             python_share=1 - busy / seconds if busy and passes else None,
             peak_memory_bytes=peak_memory.get(category) if ours else None,
             identical=all(a.tokens == b.tokens for a, b in zip(own, twin, strict=True)),
+            drafted=sum(s.drafted for s in stats) if stats else None,
+            passes_by_depth=passes_by_depth or None,
+            prompt_speeds=[decoding_speed([timing]) for timing in own],
         )
 
     rows = []
@@ -88,7 +93,14 @@ def summarize(
         if whole.mbsu:
             whole = dataclasses.replace(whole, mbsu=_geometric_mean(p.mbsu or 0 for p in parts))
         rows += [*parts, whole]
-    return rows
+    speeds = {(each.method, each.category): each.prompt_speeds for each in rows}
+
+    def with_interval(row: Row) -> Row:
+        base = speeds[series[row.method].baseline, row.category]
+        interval = ratio_interval(row.speedup, row.prompt_speeds, base)
+        return dataclasses.replace(row, speedup_interval=interval)
+
+    return list(map(with_interval, rows))
 
 
 def decoding_speed(timings: Sequence[Timing]) -> float:

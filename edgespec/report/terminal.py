@@ -9,8 +9,15 @@ from edgespec.report.printing import Table, print_facts, print_table
 from edgespec.report.tradeoffs.views import print_tradeoffs
 from edgespec.report.wording import MISSING, number
 
-_DEPTHS = 7  # the page and the JSON have them all
-_BY_CATEGORY = ("speedup", "request_speedup", "mbsu", "tokens_a_pass", "identical")
+_DEPTHS = 7  # the JSON has them all
+_BY_CATEGORY = (
+    "speedup",
+    "speedup_interval",
+    "request_speedup",
+    "mbsu",
+    "tokens_a_pass",
+    "identical",
+)
 
 
 def print_report(report: Report, console: Console) -> None:
@@ -24,11 +31,12 @@ def print_report(report: Report, console: Console) -> None:
         _speed_by_category(report),
         _default_by_category(report),
         sections.acceptance_table(report, ALL, _DEPTHS),
-        sections.method_table(report, ALL),
+        *sections.method_tables(report, ALL)[::-1],
     ):
         print_table(console, table)
     headline = [(c.speedup, f"over {c.against} ({c.speeds})") for c in sections.headline(report)]
     print_facts(console, f"The default method, {DEFAULT}", headline)
+    print_facts(console, "Warnings", [("!", text) for text in sections.warnings(report)])
 
 
 def _named_categories(report: Report) -> list[str]:

@@ -34,11 +34,14 @@ class Answer:
         self._schedule = schedule
         self._target, self._speculation, self._settings = target, speculation, settings
         self._stop_tokens = frozenset(codec.stop_tokens)
-        self._text = TextStream(codec.tokenizer, settings.stop, continuation=settings.raw)
+        stops = () if settings.stop is None else settings.stop
+        self._text = TextStream(codec.tokenizer, stops, continuation=settings.raw)
         self._sampler = Sampler(settings, prompt, grammar)
         self._planner: Planner | None = None
         self._history, self._prompt_tokens = list(prompt), len(prompt)
-        self._end = min(len(prompt) + settings.max_tokens, target.backend.context)
+        self._end = target.backend.context
+        if settings.max_tokens is not None:
+            self._end = min(len(prompt) + settings.max_tokens, self._end)
         self._chunks: list[Chunk] = []
         self._cached_tokens = self._kv_bytes = self._draft_passes = self._guesses = 0
         self._prefill_seconds = self._decode_seconds = 0.0

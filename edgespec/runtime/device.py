@@ -65,6 +65,11 @@ def starting_on_performance_cpus(threads: int, root: Path = Path("/")) -> Iterat
         yield
 
 
+def can_start_python() -> bool:
+    """Not where Python is embedded, as in an Android app or a frozen program."""
+    return Path(sys.executable or "").name.lower().startswith(("python", "pypy"))
+
+
 def peak_memory_bytes() -> int | None:
     """The most memory that this process has held, where the system tells."""
     for line in _read(Path("/proc/self/status")).splitlines():

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError, UsageError
+from edgespec.runtime.schema import grammar_source
+from edgespec.runtime.text.description import TokenizerFile, read_description
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+# Where llguidance's words mean nothing to someone who only wrote a schema.
+_CAUSES = {
+    "NoExtension": "no JSON value fits it here, as when a $ref leads only to itself",
+    "coerce_one_of": "a value might match two branches of its oneOf; use anyOf",
+    "circular references": "a $ref leads only to itself, or into an allOf that holds it",
+}
 
 
 class GrammarFactory:
@@ -21,7 +29,7 @@ class GrammarFactory:
 
     def __init__(
         self,
-        tokenizer: str | Path | Callable[..., Any],
+        tokenizer: TokenizerFile | Callable[..., Any],
         vocabulary: int,
         stop_tokens: Iterable[int],
     ) -> None:
@@ -42,15 +50,14 @@ class GrammarFactory:
             if callable(tokenizer):
                 self._tokenizer = tokenizer(n_vocab=vocabulary, **settings)
                 return
-            description = json.loads(Path(tokenizer).read_bytes())
-            description.update(truncation=None, padding=None)  # they would cut forced text
+            description = read_description(tokenizer)
             added = [token["id"] + 1 for token in description.get("added_tokens", ())]
             self._tokenizer = LLTokenizer(
                 json.dumps(description),
                 n_vocab=max(vocabulary, len(description["model"]["vocab"]), *added),
                 **settings,
             )
-        except (OSError, ValueError, KeyError) as error:
+        except (ValueError, KeyError) as error:
             raise EdgespecError(
                 f"json_schema cannot use this model's tokenizer: {error}"
             ) from error
@@ -59,21 +66,10 @@ class GrammarFactory:
         """A grammar at the start of an answer. The schema is a dictionary or its JSON text."""
         from llguidance import LLMatcher, LLParserLimits
 
-        try:
-            parsed = json.loads(schema) if isinstance(schema, str) else schema
-            if not isinstance(parsed, Mapping):
-                raise TypeError("it must be a JSON object")
-            # One fixed layout: a small model cannot lose itself in whitespace, and all that lies
-            # between two values is forced. It replaces any options in the schema, since those
-            # can also switch checks off.
-            layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-            source = LLMatcher.grammar_from_json_schema(
-                json.dumps({**parsed, "x-guidance": layout}, allow_nan=False)
-            )
-        except (TypeError, ValueError, RecursionError) as error:
-            raise UsageError(f"json_schema is not a valid schema: {error}") from error
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        matcher = LLMatcher(self._tokenizer, grammar_source(schema), log_level=0, limits=limits)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # some schemas fail only when a token is asked for
         if matcher.is_error():
             raise UsageError(f"json_schema is invalid or unsupported: {_cause(matcher)}")
         return Grammar(matcher, self._vocabulary, self._stop_tokens)
@@ -129,4 +125,6 @@ class Grammar:
 
 
 def _cause(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().split())[:300]
+    text = " ".join(matcher.get_error().split())
+    plain = (ours for theirs, ours in _CAUSES.items() if theirs in text)
+    return next(plain, text.removesuffix(" <non-verbose/>")[:300])

@@ -1,9 +1,13 @@
 """A loaded model: what `edgespec.load` returns."""
 
-import contextlib
+import ctypes
+import inspect
 import logging
 import numbers
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+import os
+import weakref
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -18,12 +22,13 @@ from edgespec.runtime.grammar import GrammarFactory
 from edgespec.runtime.parts import Parts
 from edgespec.runtime.results import Chunk, Result
 from edgespec.runtime.settings import Keywords, Settings
-from edgespec.runtime.text.codec import TextCodec
-from edgespec.runtime.turns import Turns
+from edgespec.runtime.text.codec import PromptTooLong, TextCodec
+from edgespec.runtime.turns import Outcome, Reentered, Turns
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 _log = logging.getLogger("edgespec")
+_models: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 
 class Model:
@@ -34,7 +39,9 @@ class Model:
         self._warned_of: set[EarlyExitSetting] = set()
         self._turns = Turns()
         self._grammars: GrammarFactory | None = None
-        self._closed = False
+        self._closed = self._freed = self._forked = False
+        self._interrupted = False  # in mid-step, so that the caches cannot be trusted
+        _models.add(self)
 
     @property
     def name(self) -> str:
@@ -53,7 +60,7 @@ class Model:
         return self._parts.codec
 
     def generate(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Result:
-        """The whole answer."""
+        """The whole answer to a string, which is one user message, or to a list of messages."""
         return next(chunk.result for chunk in self.stream(prompt, **keywords) if chunk.result)
 
     def stream(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Generator[Chunk, None, None]:
@@ -66,8 +73,12 @@ class Model:
         if settings.raw and not isinstance(prompt, str) and not _holds_messages(prompt):
             tokens = self._checked_tokens(prompt)
         else:
-            tokens = parts.codec.encode_prompt(prompt, raw=settings.raw, tools=settings.tools)  # type: ignore[arg-type]
-            tokens = self._checked_tokens(tokens)
+            tokens = parts.codec.encode_prompt(
+                prompt,  # type: ignore[arg-type]
+                raw=settings.raw,
+                tools=settings.tools,
+                context=self.context,
+            )
         grammar = None
         if settings.json_schema is not None:
             self._grammars = self._grammars or parts.source.grammar_factory()
@@ -88,10 +99,12 @@ class Model:
 
         The first `prompt_length` tokens are run as a prompt: at full depth, and for ZipCache.
         """
+        self._check_open()
         tokens, target = self._checked_tokens(token_ids), self._parts.target
         check_integer("prompt_length", prompt_length, 0, len(tokens))
         schedule = self._schedule(early_exit, prompt_length, warn=False)
-        with self._turns.whole_turn(), self._working():
+
+        def run() -> Logits:
             target.rewind([], schedule)
             logits = np.empty((len(tokens), self._parts.facts.vocabulary), np.float32)
             for end in (prompt_length, len(tokens)):
@@ -101,17 +114,21 @@ class Model:
                 target.backend.end_prompt()
             return logits
 
+        return self._turns.whole_turn(partial(self._work, run))
+
     def reset(self) -> None:
         """Forget the cached prompt, and all that the drafters learnt since loading."""
-        with self._turns.whole_turn(), self._working():
-            self._parts.target.rewind([])
-            self._parts.speculation.reset()
+        self._check_open()
+        self._turns.whole_turn(partial(self._work, self._forget))
 
     def close(self) -> None:
-        with self._turns.whole_turn():
-            if not self._closed:
-                self._closed = True
-                self._parts.close()
+        """Free the memory. From a signal handler, the step that it interrupted does so."""
+        if self._forked:
+            return
+        try:
+            self._turns.whole_turn(self._free)
+        except Reentered:
+            self._closed = True
 
     def __enter__(self) -> Self:
         return self
@@ -122,12 +139,13 @@ class Model:
     def _chunks(
         self, answer: Answer, cancelled: Callable[[], bool]
     ) -> Generator[Chunk, None, None]:
+        def step(unbroken: bool) -> Chunk:
+            return self._work(partial(answer.step, unbroken and not self._interrupted))
+
         try:
             while True:
-                with self._turns.step(answer, cancelled) as unbroken, self._working():
-                    chunk = (
-                        answer.finish("cancelled") if unbroken is None else answer.step(unbroken)
-                    )
+                self._check_open()
+                chunk = self._turns.step(answer, step, cancelled) or answer.finish("cancelled")
                 if chunk.result:
                     break
                 yield chunk
@@ -149,15 +167,34 @@ class Model:
             _log.warning("%s", describe_loss(depths, setting, schedule))
         return schedule
 
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        self._check_open()
+    def _work(self, job: Callable[[], Outcome]) -> Outcome:
         try:
-            yield
+            self._check_open()
+            if self._interrupted:
+                self._forget()
+            self._interrupted = True
+            outcome = job()
+            self._interrupted = False
         except MemoryError as error:
             raise EdgespecError("out of memory: try a shorter prompt, or kv=int4") from error
+        finally:
+            if self._closed:
+                self._free()
+        return outcome
+
+    def _forget(self) -> None:
+        self._parts.target.rewind([])
+        self._parts.speculation.reset()
+
+    def _free(self) -> None:
+        self._closed = True
+        if not self._freed:
+            self._freed = True
+            self._parts.close()
 
     def _check_open(self) -> None:
+        if self._forked:
+            raise UsageError("a model does not survive a fork: load it in the child process")
         if self._closed:
             raise UsageError("the model is closed")
 
@@ -168,9 +205,7 @@ class Model:
         if not tokens:
             raise UsageError("the prompt is empty")
         if len(tokens) > self.context:
-            raise UsageError(
-                f"the prompt has {len(tokens)} tokens, but the context holds {self.context}"
-            )
+            raise PromptTooLong(len(tokens), self.context)
         for token in tokens:
             if not isinstance(token, numbers.Integral) or not 0 <= int(token) < vocabulary:
                 raise UsageError(f"token ids run from 0 to {vocabulary - 1}; {token!r} is none")
@@ -178,4 +213,27 @@ class Model:
 
 
 def _holds_messages(prompt: object) -> bool:
-    return isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt)
+    return isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt[:1])
+
+
+def _abandon_models() -> None:
+    """A child has none of the engines' threads, and freeing an engine would wait for them."""
+    for model in _models:
+        model._forked = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(model))
+
+
+def _show_keywords(method: Callable[..., object]) -> None:
+    """So that `help` lists them, with their defaults."""
+    signature = inspect.signature(method)
+    keywords = inspect.signature(Settings).parameters.values()
+    listed = [*signature.parameters.values()][:2] + [
+        k.replace(kind=k.KEYWORD_ONLY) for k in keywords
+    ]
+    method.__signature__ = signature.replace(parameters=listed)  # type: ignore[attr-defined]
+
+
+_show_keywords(Model.generate)
+_show_keywords(Model.stream)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_models)

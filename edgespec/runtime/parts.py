@@ -1,8 +1,10 @@
 """Opens a target, its draft, tables and tokenizer, ready to decode."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from edgespec.bundle.integrity import OpenFile
 from edgespec.bundle.tables import Tables
 from edgespec.errors import EdgespecError
 from edgespec.runtime.arguments import check_integer
@@ -15,7 +17,7 @@ from edgespec.runtime.sources.bundled import Bundled
 from edgespec.runtime.sources.contract import Facts, Source
 from edgespec.runtime.speculation import Speculation
 from edgespec.runtime.text.codec import TextCodec
-from edgespec.runtime.text.tokenizer import first_difference
+from edgespec.runtime.text.contract import first_difference
 
 _SMALL_MODEL_OVERHEAD = 1.25  # its attention and its many short stages weigh more
 _UNCALIBRATED_HEAD_SHARE = 0.4
@@ -29,6 +31,7 @@ class Parts:
     codec: TextCodec
     target: CachedSequence
     speculation: Speculation
+    files: Sequence[OpenFile] = ()  # that nothing else uses
 
     @property
     def facts(self) -> Facts:
@@ -42,6 +45,8 @@ class Parts:
         self.target.backend.close()
         if self.draft:
             self.draft.backend.close()
+        for file in self.files:
+            file.close()
 
 
 def open_parts(

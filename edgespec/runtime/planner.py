@@ -149,6 +149,8 @@ class Planner:
         """Show the draft the nodes that it has not seen, if that pays. Returns their doubt."""
         assert self._draft
         (draft, budget), position = self._draft, len(history)
+        if position > draft.backend.context:
+            return 0.0
         deepest = min(room - 2, draft.backend.context - position)
         unseen = [node for node in nodes if not node.drafted and node.depth <= deepest]
         if not draft.backend.trees:

@@ -15,8 +15,8 @@ MAX_LOGPROBS = 20
 
 class Keywords(TypedDict, total=False):
     raw: bool
-    max_tokens: int
-    stop: str | Sequence[str]
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
     temperature: float
     top_k: int
     top_p: float
@@ -34,8 +34,8 @@ class Keywords(TypedDict, total=False):
 @dataclass(frozen=True)
 class Settings:
     raw: bool = False
-    max_tokens: int = 256
-    stop: str | Sequence[str] = ()
+    max_tokens: int | None = 256  # None is the rest of the context
+    stop: str | Sequence[str] | None = None
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -50,7 +50,8 @@ class Settings:
     cancel: threading.Event | None = None
 
     def __post_init__(self) -> None:
-        check_integer("max_tokens", self.max_tokens, 0)
+        if self.max_tokens is not None:
+            check_integer("max_tokens", self.max_tokens, 0)
         check_integer("top_k", self.top_k, 0)
         check_number("temperature", self.temperature, 0, 1000)
         check_number("top_p", self.top_p, 0, 1)

@@ -62,7 +62,8 @@ class Speculation:
     ) -> Planner | None:
         """Start an answer. The first `known` tokens of `history` were in the cache already."""
         auto = settings.speculate == "auto"
-        if settings.speculate == "off" or (auto and settings.early_exit is not None):
+        may_guess = self._target.batch_invariant and settings.early_exit is None
+        if settings.speculate == "off" or (auto and not may_guess):
             return None
         names = {"draft", *self.drafters} if auto else settings.named_drafters
         drafters = [drafter for name, drafter in self.drafters.items() if name in names]
@@ -70,7 +71,7 @@ class Speculation:
             drafter.read(history, known)
         draft: tuple[Draft, DraftBudget] | None = self.draft if "draft" in names else None
         if self.shallow and not draft:  # a model of its own is far cheaper
-            worth_trying = auto and self._target.name == "native" and self.shallow[1].promising
+            worth_trying = auto and self.shallow[1].promising
             draft = self.shallow if "self" in names or worth_trying else None
         if draft:
             draft[0].begin(history)

@@ -1,11 +1,20 @@
 """Lets threads share a model, one answer at a time."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from edgespec.errors import UsageError
+
+Outcome = TypeVar("Outcome")
 
 _PATIENCE_SECONDS = 2.0
+_POLL_SECONDS = 0.005
+
+
+class Reentered(UsageError):
+    """A signal handler called the model that its own thread was running."""
 
 
 class Turns:
@@ -14,51 +23,52 @@ class Turns:
     A plain lock would deadlock behind a stream that its reader has dropped. Here a stream that
     stands still, or whose own thread asks for something else, loses its turn. If it is read again,
     it runs its tokens again and goes on.
+
+    Locks are taken only by `with`, which Ctrl-C cannot leave half done.
     """
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._gate, self._busy = threading.RLock(), threading.Lock()
         self._holder: object = None
         self._thread = 0
-        self._working = False
         self._idle_since = 0.0
 
-    @contextlib.contextmanager
-    def step(self, holder: object, give_up: Callable[[], bool] = bool) -> Iterator[bool | None]:
-        """Yields whether `holder` took the last step too, or None if it gave up waiting."""
-        with self._changed:
-            while (blocked := self._must_wait(holder)) and not give_up():
-                self._changed.wait(0.05)
-            unbroken = self._holder is holder
-            if not blocked:
-                self._holder, self._thread, self._working = holder, threading.get_ident(), True
-        if blocked:
-            yield None
-            return
-        try:
-            yield unbroken
-        finally:
-            with self._changed:
-                self._working, self._idle_since = False, time.monotonic()
+    def step(
+        self, holder: object, work: Callable[[bool], Outcome], give_up: Callable[[], bool] = bool
+    ) -> Outcome | None:
+        """`work` is told whether `holder` took the last step too. None if it gave up waiting."""
+        while True:
+            if not self._must_wait(holder):
+                with self._gate:
+                    if self._busy.locked():
+                        raise Reentered("this thread is already running the model")
+                    if not self._must_wait(holder):
+                        unbroken = self._holder is holder
+                        self._holder, self._thread = holder, threading.get_ident()
+                        try:
+                            with self._busy:
+                                return work(unbroken)
+                        finally:
+                            self._idle_since = time.monotonic()
+            if give_up():
+                return None
+            time.sleep(_POLL_SECONDS)
 
     def finish(self, holder: object) -> None:
-        with self._changed:
-            if self._holder is holder:
-                self._holder = None
-                self._changed.notify_all()
+        if self._holder is holder:
+            self._idle_since = -_PATIENCE_SECONDS
 
-    @contextlib.contextmanager
-    def whole_turn(self) -> Iterator[None]:
+    def whole_turn(self, work: Callable[[], Outcome]) -> Outcome:
         holder = object()
         try:
-            with self.step(holder):
-                yield
+            return cast(Outcome, self.step(holder, lambda _: work()))
         finally:
             self.finish(holder)
 
     def _must_wait(self, holder: object) -> bool:
-        if self._working:
-            return True
-        if self._holder in (None, holder) or self._thread == threading.get_ident():
+        if self._thread == threading.get_ident():
             return False
-        return time.monotonic() - self._idle_since < _PATIENCE_SECONDS
+        if self._busy.locked():
+            return True
+        waited = time.monotonic() - self._idle_since
+        return self._holder not in (None, holder) and waited < _PATIENCE_SECONDS

@@ -19,7 +19,7 @@ from edgespec.runtime.model import Model
 from edgespec.server.bodies import read_body
 from edgespec.server.failures import error_response
 from edgespec.server.generation import GenerationResponse
-from edgespec.server.guard import Guard
+from edgespec.server.guard import Guard, check_key
 from edgespec.server.jobs import chat_job, completion_job
 from edgespec.server.replies import ChatReply, CompletionReply
 from edgespec.server.worker import Worker
@@ -49,8 +49,7 @@ def create_app(
     `allowed_hosts` are the names, beside localhost and IP addresses, that clients may call it by.
     `max_queue` requests may wait behind the one being answered.
     """
-    if api_key is not None and not (api_key and all("!" <= c <= "~" for c in api_key)):
-        raise UsageError("the API key must be one or more ASCII characters, with no spaces")
+    check_key(api_key)
     if max_queue < 0 or max_body_bytes < 1:
         raise UsageError("max_queue must be at least 0, and max_body_bytes at least 1")
     worker = Worker(model, max_queue)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import json
-from itertools import chain
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from edgespec.errors import UsageError
+from edgespec.runtime.text.codec import check_nesting
 from edgespec.server.failures import client_left
 from edgespec.server.jobs import Body
 
 _UPLOAD_SECONDS = 30
-_MAX_DEPTH = 100
+_MAX_BRACKETS = 300_000
 
 
 async def read_body(request: Request, limit: int) -> Body:
@@ -30,25 +30,17 @@ async def read_body(request: Request, limit: int) -> Body:
         raise HTTPException(408, f"the request took over {_UPLOAD_SECONDS} s to arrive") from None
     except ClientDisconnect:
         raise client_left() from None
+    if data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:  # each may become a Python object
+        raise UsageError(f"the request has more than {_MAX_BRACKETS:,} opening brackets")
     try:
         body = json.loads(data, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"the request is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise UsageError("the request must be a JSON object")
-    _check_depth(body)
+    check_nesting(body, "the request")
     return body
 
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a number")
-
-
-def _check_depth(body: Body) -> None:
-    """Once here, so that no code that walks a schema or a message can run out of stack."""
-    level: list[Any] = [body]
-    for _ in range(_MAX_DEPTH):
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for child in chain.from_iterable(children) if isinstance(child, dict | list)]
-    if level:
-        raise UsageError(f"the request is nested more than {_MAX_DEPTH} deep")

@@ -52,6 +52,7 @@ class GenerationResponse(Response):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
                 if chunk.result is not None:
                     break
+                await asyncio.sleep(0)  # or a backlog is written to a client that has left
                 chunk = await answer.next_chunk()
             last = b"data: [DONE]\n\n"
         except Exception as error:

@@ -11,9 +11,15 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from edgespec.errors import UsageError
 from edgespec.server.failures import error_response
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
+
+
+def check_key(api_key: str | None) -> None:
+    if api_key is not None and not (api_key and all("!" <= c <= "~" for c in api_key)):
+        raise UsageError("the API key must not be empty, and is ASCII with no spaces")
 
 
 class Guard:

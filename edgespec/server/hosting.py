@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ipaddress
 import logging
+import os
+import secrets
 import socket
+import sys
 from collections.abc import Callable, Iterable
 
 import uvicorn
@@ -13,9 +16,9 @@ from starlette.applications import Starlette
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.model import Model
 from edgespec.server.app import create_app
+from edgespec.server.connections import MAX_CONNECTIONS, Connection
 
 _log = logging.getLogger(__name__)
-_MAX_CONNECTIONS = 256
 
 
 def serve(
@@ -27,17 +30,28 @@ def serve(
     allowed_hosts: Iterable[str] = (),
     on_ready: Callable[[str], object] | None = None,
 ) -> None:
-    """Serves until interrupted. `on_ready` gets the URL; port 0 takes any free port."""
-    app = create_app(model, api_key=api_key, allowed_hosts=[host, *allowed_hosts])
+    """Serves until interrupted. `on_ready` gets the chat page's URL; port 0 takes any free port.
+
+    Where others can reach the port and no key is given, one is made, and logged as a warning.
+    """
     with listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
-        if api_key is None and not ipaddress.ip_address(address).is_loopback:
-            _log.warning("anyone who can reach %s can use the model: set an API key", address)
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         _log.info("serving %s at %s", model.name, url)
+        if api_key is None and (_is_phone() or not ipaddress.ip_address(address).is_loopback):
+            api_key = secrets.token_hex(16)
+            url += f"/#key={api_key}"  # browsers never send this part
+            _log.warning("others can reach this port, so it needs the API key %s", api_key)
+        app = create_app(model, api_key=api_key, allowed_hosts=[host, *allowed_hosts])
         if on_ready is not None:
             on_ready(url)
         Server(app).run([listener])
+
+
+def _is_phone() -> bool:
+    """There, every app can reach a loopback port."""
+    on_android = hasattr(sys, "getandroidapilevel") or "TERMUX_VERSION" in os.environ
+    return on_android or sys.platform in ("android", "ios")
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -62,9 +76,10 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             log_config=None,  # logging is the application's to set up
+            http=Connection,
             ws="none",
             proxy_headers=False,
-            limit_concurrency=_MAX_CONNECTIONS,
+            limit_concurrency=MAX_CONNECTIONS,
             timeout_graceful_shutdown=3,
         )
         super().__init__(config)

@@ -8,6 +8,7 @@ from typing import Any
 
 from edgespec.errors import UsageError
 from edgespec.runtime.settings import MAX_LOGPROBS
+from edgespec.runtime.text.codec import check_count
 from edgespec.server.tool_calls import call_schema
 
 Body = dict[str, Any]
@@ -62,6 +63,7 @@ def chat_job(body: Body, context: int) -> Job:
     messages = _field(body, "messages", list)
     if not messages:
         raise UsageError("messages must be a list of at least one message")
+    check_count(messages, "messages")
     keywords = _shared_keywords(body, default_max_tokens=context)
     if _field(body, "logprobs", bool):
         keywords["logprobs"] = _top_count(body, "top_logprobs") or 0
@@ -161,6 +163,7 @@ def _response_schema(body: Body) -> Body | None:
 def _chosen_tools(body: Body) -> tuple[list[Body], bool]:
     """The tools that the model may call, and whether it must call one."""
     tools = _field(body, "tools", list, [])
+    check_count(tools, "tools")
     for tool in tools:
         match tool:
             case {"type": "function", "function": {"name": str()} as function}:

@@ -10,7 +10,8 @@ namespace {
 constexpr int kSpan = 4;  // registers of a strip that are summed together
 
 template <int Bits> EDGESPEC_INLINE Lanes load_strip(const uint8_t* strip, int i) {
-  if constexpr (Bits == 16) return load_half(strip + 2 * i);
+  if constexpr (Bits == 32) return load(reinterpret_cast<const float*>(strip) + i);
+  else if constexpr (Bits == 16) return load_half(strip + 2 * i);
   else if constexpr (Bits == 8) return load_int8(strip + i);
   else return load_level(strip + i % 32, i >= 32);
 }
@@ -106,6 +107,23 @@ EDGESPEC_INLINE void apply_scales(const Page& page, float* x, size_t stride, int
   }
 }
 
+void add_key_bias(const KeyBias& bias, const float* factors, int page, float* scores, size_t stride,
+                  int queries) {
+  constexpr int kTerms = 32;
+  alignas(64) float angles[kTerms][kPage];
+  const auto* strips = reinterpret_cast<const uint8_t*>(angles);
+  for (int first = 0; first < bias.terms; first += kTerms) {
+    const int terms = least(kTerms, bias.terms - first);
+    for (int slot = 0; slot < kPage; ++slot) {
+      const float* row = bias.angles + size_t(bias.positions[page * kPage + slot]) * bias.width;
+      for (int term = 0; term < terms; ++term) angles[term][slot] = row[bias.columns[first + term]];
+    }
+    for (int q = 0; q < queries; ++q)
+      sum_strips<32, 1>({strips, terms, strips, factors + q * kMaxHeadDim + first, 0,
+                         scores + q * stride, 0});
+  }
+}
+
 // Turns one query's scores by slot into weights by slot, and returns their sum.
 float weigh(const Sweep& sweep, const Query& query, float* scores) {
   const int committed = sweep.job.committed, end = committed + query.depth;
@@ -157,6 +175,9 @@ void attend_run(const Attention& job, const Query* queries, int count) {
     sum_strips_for({keys.strips, job.head_dim, sweep.upcoming(false, index), vectors[0],
                     kMaxHeadDim, scores, job.stride}, keys.bits, count);
     apply_scales(keys, scores, job.stride, count);
+    if (job.bias.terms)
+      add_key_bias(job.bias, job.bias.factors + (queries - job.queries) * kMaxHeadDim, index, scores,
+                   job.stride, count);
   }
   for (int q = 0; q < count; ++q) totals[q] = weigh(sweep, queries[q], job.scores + q * job.stride);
   for (int q = 0; job.attention && q < count; ++q)

@@ -58,7 +58,19 @@ struct Query {
   int depth;
 };
 
+// A key bias turns with its slot's position, so its share of a score is a sum of terms: each a
+// factor of the query's, times a cosine or a sine of that position.
+struct KeyBias {
+  int terms;
+  const int* columns;    // [terms], in a row of `angles`
+  const float* factors;  // [queries][kMaxHeadDim]
+  const int* positions;  // [slots], to the end of the last page
+  const float* angles;   // [positions][width]
+  int width;
+};
+
 struct Attention {
+  KeyBias bias;
   PageTable keys, values, precise_keys, precise_values;
   int sink_pages;  // the first pages, which every query reads from the precise tables
   int head;

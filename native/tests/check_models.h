@@ -39,9 +39,12 @@ inline std::vector<CheckModel> check_models() {
   capped.attention_softcap = 2, capped.logit_softcap = 5;
   Shape wide = small_shape({2, 1, 16}, {{0, 0, 8, 16}}, {8, 4, 4}, false);
   wide.hidden = 160;  // wide enough for threads to share the quantising of a prompt
+  Shape biased = small_shape({4, 2, 24}, {{0, 0, 8, 8}, {70, 1, 4, 4}}, {8}, false);
+  for (LayerShape& layer : biased.layers)
+    for (int i = 0; i < 2 * 24; ++i) layer.key_bias.push_back(i % 5 == 1 ? float(i - 20) : 0);
   return {
       {"4-bit", small_shape({2, 1, 64}, {{0, 0, 16, 16}, {0, 0, 4, 4}}, {4}, true), {}},
-      {"8-bit", small_shape({4, 2, 24}, {{0, 0, 8, 8}, {70, 1, 4, 4}}, {8}, false), {true}},
+      {"8-bit", biased, {true}},
       {"16-bit", small_shape({2, 2, 16}, {{0, 0, 4, 4}, {9, 0, 16, 16}}, {16}, false), {true, true}},
       {"capped", capped, {false, true}},
       {"largest head", small_shape({1, 1, 256}, {{0, 0, 8, 4}}, {4, 8}, true), {}},

@@ -71,6 +71,9 @@ Shape fuzzed_shape(Input& input) {
   for (int i = input.rarely() ? 0 : input.between(1, 2); i > 0; --i)
     shape.layers.push_back({input.usually(input.between(0, 150)),
                             input.usually(input.between(-1, 0)), input.bits(), input.bits()});
+  for (LayerShape& layer : shape.layers)
+    if (layer.rotary >= 0 && input.between(0, 1))
+      layer.key_bias = input.reals(std::clamp(shape.kv_heads, 0, 8) * std::clamp(shape.head_dim, 0, 256));
   return shape;
 }
 

@@ -44,8 +44,8 @@ def test_a_manifest_saved_by_a_windows_editor_opens(original, folder):
 @pytest.mark.parametrize(
     ("keys", "value", "message"),
     [
-        (("version",), 3, "version 3.*upgrade"),
-        (("version",), ABSENT, "version must be from 1 to 2"),
+        (("version",), 4, "version 4.*upgrade"),
+        (("version",), ABSENT, "version must be from 1 to 3"),
         (("surprise",), 1, "unknown field, 'surprise'"),
         (("text",), ABSENT, "text is missing"),
         (("text",), [], "text must be an object"),

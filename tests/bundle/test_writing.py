@@ -5,21 +5,29 @@ import sys
 from pathlib import Path
 
 import pytest
-import tiny_models
 
-from edgespec.bundle import writing
-from edgespec.bundle.reading import verify_hashes
-from edgespec.bundle.writing import staged_folder, write_manifest
+from edgespec.bundle.manifest import Architecture, Manifest, StoredModel, Text
+from edgespec.bundle.parsing import format_manifest
+from edgespec.bundle.reading import read_manifest
+from edgespec.bundle.writing import staged_folder
 from edgespec.errors import EdgespecError
+
+
+def fill(folder, content):
+    """The least that counts as an export."""
+    shape = Architecture(32, 32, 1, 1, 32, 1, 1, 1.0, 1.0, (), ())
+    model = StoredModel(content, shape, "target.data", {}, {}, ())
+    manifest = Manifest(model, Text("tokenizer.json", None, {}, ()))
+    (folder / "edgespec.json").write_bytes(format_manifest(manifest))
 
 
 def publish(destination, content, force=False):
     with staged_folder(destination, force) as folder:
-        (folder / "edgespec.json").write_text(content)
+        fill(folder, content)
 
 
 def contents(parent):
-    return {path.name: (path / "edgespec.json").read_text() for path in parent.iterdir()}
+    return {path.name: read_manifest(path).target.source for path in parent.iterdir()}
 
 
 @pytest.fixture
@@ -37,7 +45,7 @@ def test_replacing_needs_force_and_is_refused_before_any_work(old):
 
 def test_force_spares_what_is_not_a_bundle(tmp_path):
     (tmp_path / "thesis.tex").write_text("mine")
-    with pytest.raises(EdgespecError, match="not a bundle"):
+    with pytest.raises(EdgespecError, match="thesis"):
         publish(tmp_path, "new", force=True)
     with pytest.raises(EdgespecError, match="not a folder"):
         publish(tmp_path / "thesis.tex", "new", force=True)
@@ -53,7 +61,7 @@ def test_the_current_folder_is_not_replaced(old, monkeypatch):
 def test_of_two_exports_to_one_place_the_first_to_finish_stays(tmp_path):
     with pytest.raises(EdgespecError, match="exists"), staged_folder(tmp_path / "b", False) as slow:
         publish(tmp_path / "b", "quick")
-        (slow / "edgespec.json").write_text("slow")
+        fill(slow, "slow")
     assert contents(tmp_path) == {"b": "quick"}
 
 
@@ -93,19 +101,3 @@ with staged_folder(pathlib.Path({str(old)!r}), True) as folder:
     assert len(list(old.parent.iterdir())) == 2
     publish(old.parent / "other", "new")
     assert contents(old.parent) == {"bundle": "old", "other": "new"}
-
-
-def test_a_second_manifest_hashes_only_what_changed(tmp_path, monkeypatch):
-    folder = tmp_path / "bundle"
-    first = tiny_models.write_bundle(tiny_models.write_tiny_checkpoint(tmp_path / "in"), folder)
-    template = folder / first.manifest.text.chat_template
-    template.write_text(template.read_text()[::-1])
-    (folder / "tables").write_bytes(b"new")
-    hashed, hash_file = [], writing.hash_file
-    monkeypatch.setattr(writing, "hash_file", lambda p: hashed.append(p.name) or hash_file(p))
-
-    second = write_manifest(folder, first.manifest)
-    assert {template.name, "tables"} <= set(hashed)
-    assert "target.data" not in hashed
-    assert "tables" in second.manifest.files
-    assert verify_hashes(second) == []

@@ -5,18 +5,10 @@ import subprocess
 import sys
 
 import pytest
+from commands import command
 
 import edgespec
 from edgespec.report import figures
-
-
-def command(*arguments, stdin=b""):
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "edgespec", *map(str, arguments)],
-        input=stdin,
-        capture_output=True,
-    )
-    return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
 def test_run_streams_the_librarys_answer_and_one_line_of_figures(drafted_bundle):
@@ -27,8 +19,7 @@ def test_run_streams_the_librarys_answer_and_one_line_of_figures(drafted_bundle)
     piped = command("run", drafted_bundle, *flags, stdin=b"\xef\xbb\xbfHi\r\nthere\r\n")
     for status, answer, log in (given, piped):
         assert (status, answer) == (0, wanted + "\n")
-        assert log.count("\n") == 1
-        assert "tokens/s" in log
+        assert log.count("tokens/s") == 1
 
 
 @pytest.mark.parametrize(

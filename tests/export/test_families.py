@@ -125,7 +125,7 @@ def test_smollm2_gives_the_logits_of_transformers(tmp_path):
     assert checkpoint.stop_tokens == (2,)
     assert "apache-2.0" in checkpoint.licence_files[0].read_text()
     text = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\nThe sky is"
-    tokens = tokenizers.Tokenizer.from_file(str(checkpoint.tokenizer_file)).encode(text).ids
+    tokens = tokenizers.Tokenizer.from_buffer(checkpoint.tokenizer_file.read()).encode(text).ids
     expected = tiny_models.transformers_logits(checkpoint.folder, tokens)
     bundle = tiny_models.write_bundle(checkpoint.folder, tmp_path)
     for graph in ("fused", "plain"):

@@ -27,7 +27,7 @@ LLAMA3_SPLIT = (
 
 def assert_same_tokens(checkpoint, path):
     pytest.importorskip("llama_cpp")
-    original = Tokenizer.from_file(str(checkpoint.tokenizer_file))
+    original = Tokenizer.from_buffer(checkpoint.tokenizer_file.read())
     with closing(Weights(path)) as weights:
         vocabulary = library().llama_model_get_vocab(weights.handle)
         for text in TEXTS:

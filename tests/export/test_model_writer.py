@@ -90,9 +90,10 @@ def test_a_weight_too_large_to_store_is_named(precision, tmp_path):
 def test_a_draft_needs_the_same_ids_but_not_the_same_padding(tmp_path):
     target, draft = tiny(tmp_path / "big"), tiny(tmp_path / "small", vocab_size=384)
     check_same_tokens(target, draft)
-    tokenizer = json.loads(draft.tokenizer_file.read_text())
+    tokenizer = json.loads(draft.tokenizer_file.read())
     ids = tokenizer["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
-    draft.tokenizer_file.write_text(json.dumps(tokenizer))
+    draft.tokenizer_file.path.write_text(json.dumps(tokenizer))
+    draft = open_checkpoint(draft.folder)
     with pytest.raises(EdgespecError, match=r"small cannot draft for big.*'a' is 67 .* 68 "):
         check_same_tokens(target, draft)

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from tiny_models import write_bundle, write_tiny_checkpoint
+from tiny_models import quick_recipe, write_bundle, write_tiny_checkpoint
 
 import edgespec
 from edgespec.bundle.reading import open_bundle, read_tensor, verify_hashes
@@ -37,10 +37,10 @@ def divergence(exact, found):
 
 
 def test_target_weights_depend_on_neither_the_draft_nor_the_clock(
-    drafted_bundle, tiny_source, few_prompts, tmp_path, monkeypatch
+    drafted_bundle, tiny_source, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(calibration, "_ANSWER_SECONDS", 1e-9)
-    alone = export_bundle(Recipe(str(tiny_source), calibration=few_prompts), tmp_path / "alone")
+    alone = export_bundle(quick_recipe(tiny_source), tmp_path / "alone")
     assert weights_hash(alone) == weights_hash(open_bundle(drafted_bundle))
 
 
@@ -59,9 +59,9 @@ def test_each_effort_loses_less_than_the_one_before(tiny_source, tmp_path):
 
 
 def test_an_interrupted_export_resumes_and_gives_the_same_weights(
-    tiny_source, few_prompts, tmp_path, monkeypatch
+    tiny_source, tmp_path, monkeypatch
 ):
-    recipe = Recipe(str(tiny_source), effort="best", calibration=few_prompts)
+    recipe = quick_recipe(tiny_source, effort="best")
     unbroken = export_bundle(recipe, tmp_path / "unbroken")
     round_layer, calls = refinement.round_layer, []
 
@@ -91,8 +91,8 @@ def test_a_trimmed_head_holds_the_ranked_rows_and_every_special_token(drafted_bu
     assert bundle.manifest.speculation.draft_agreement > 0.5
 
 
-def test_trim_vocab_zero_keeps_the_head_whole(tiny_source, few_prompts, tmp_path):
-    recipe = Recipe(str(tiny_source), str(tiny_source), trim_vocab=0, calibration=few_prompts)
+def test_trim_vocab_zero_keeps_the_head_whole(tiny_source, tmp_path):
+    recipe = quick_recipe(tiny_source, tiny_source, trim_vocab=0)
     assert "trimmed_head" not in export_bundle(recipe, tmp_path / "out").manifest.draft.tensors
 
 
@@ -157,10 +157,8 @@ def test_a_kill_at_any_moment_leaves_a_whole_bundle(tiny_source, few_prompts, tm
 
 
 @pytest.mark.parametrize("largest_file", [10_000, 100_000])
-def test_a_full_disk_is_told_and_leaves_the_old_bundle(
-    tiny_source, few_prompts, tmp_path, largest_file
-):
-    recipe = Recipe(str(tiny_source), weights="f16", calibration=few_prompts)
+def test_a_full_disk_is_told_and_leaves_the_old_bundle(tiny_source, tmp_path, largest_file):
+    recipe = quick_recipe(tiny_source, weights="f16")
     old = export_bundle(recipe, tmp_path / "out")
     done = subprocess.run(
         [*EXPORT, tiny_source, "-o", old.folder, "--force"],
@@ -169,7 +167,7 @@ def test_a_full_disk_is_told_and_leaves_the_old_bundle(
         text=True,
     )
     assert done.returncode == 1
-    assert done.stderr.splitlines()[-1].startswith("edgespec: cannot write")
+    assert done.stderr.splitlines()[-1].endswith("File too large")
     assert open_bundle(old.folder) == old
     assert not verify_hashes(old)
     assert [path.name for path in tmp_path.iterdir()] == ["out"]

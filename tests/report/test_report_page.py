@@ -7,7 +7,7 @@ import pytest
 from made_up_reports import CATEGORIES, empty_report, full_report, markup_report, one_token_report
 from playwright.sync_api import sync_playwright
 
-from edgespec.report.columns import COLUMNS
+from edgespec.report.columns import COLUMNS, GROUPS
 from edgespec.report.figures import PassCost, Row
 from edgespec.report.line_plots import roofline_plot
 from edgespec.report.page import render_page, speed_plot
@@ -31,14 +31,24 @@ def browser():
 
 def test_every_field_of_a_row_is_explained_and_shown_for_each_category():
     fields = {field.name for field in dataclasses.fields(Row)} - {"category", "method"}
-    assert {column.field for column in COLUMNS} == fields - {"acceptance_by_depth"}
+    assert {column.field for column in COLUMNS} == fields - {
+        "acceptance_by_depth",
+        "passes_by_depth",
+        "drafted",
+        "prompt_speeds",
+    }
     report = full_report()
     tables = render_page(report).partition("Every figure")[2].split("<h3>")[1:]
     for category, table in zip(["all", *CATEGORIES], tables, strict=True):
         shown = re.findall(r"<td>(.*?)</td>", table)
         rows = [row for row in report.rows if row.category == category]
-        depths = [f"{share:.0%}" for row in rows for share in row.acceptance_by_depth or ()]
-        assert shown == [column.cell(row) for row in rows for column in COLUMNS] + depths
+        depths = [
+            f"{row.acceptance_by_depth[depth]:.0%} of {row.passes_by_depth[depth]:,}"
+            for row in rows
+            if row.acceptance_by_depth
+            for depth in range(8)
+        ]
+        assert shown == [c.cell(row) for group in GROUPS for row in rows for c in group] + depths
 
 
 @pytest.mark.parametrize("make", REPORTS)
@@ -92,3 +102,11 @@ def test_the_page_fits_a_phone_in_both_themes(browser, make):
             page.emulate_media(color_scheme=theme)
             backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
         assert len(backgrounds) == 2
+
+
+def test_no_table_is_clipped_on_a_small_laptop(browser):
+    with browser.new_context(viewport={"width": 1100, "height": 700}) as context:
+        page = context.new_page()
+        page.set_content(render_page(full_report()))
+        excess = "tables => tables.map(table => table.scrollWidth - table.clientWidth)"
+        assert set(page.eval_on_selector_all(".scroll", excess)) == {0}

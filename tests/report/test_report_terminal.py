@@ -54,8 +54,7 @@ def test_users_text_is_neither_markup_nor_terminal_codes():
 
 def test_empty_lists_leave_their_tables_out():
     text = printed(empty_report())
-    assert re.search(r"Draft +none", text)
-    assert not re.search("Peers|Method|Trimming|Time of a pass|default method", text)
+    assert not re.search("Draft|Peers|Method|Trimming|Time of a pass|default method", text)
 
 
 def test_speeds_of_zero_have_no_ratio():

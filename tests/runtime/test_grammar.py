@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from tiny_tokenizers import BEGIN, END, write_byte_level, write_sentencepiece
 
+from edgespec.bundle.integrity import OpenFile
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.grammar import GrammarFactory
 from edgespec.runtime.text.tokenizer import load_tokenizer
@@ -31,7 +32,7 @@ def path(request, tmp_path):
 
 @pytest.fixture
 def factory(path):
-    return GrammarFactory(path, VOCABULARY, [END, BEGIN])
+    return GrammarFactory(OpenFile(path), VOCABULARY, [END, BEGIN])
 
 
 def random_answer(grammar, seed):
@@ -108,4 +109,4 @@ def test_bad_schemas_are_refused(factory, schema, cause):
 def test_a_missing_package_names_the_extra(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(EdgespecError, match=r"\.\[serve\]"):
-        GrammarFactory(path, VOCABULARY, [END])
+        GrammarFactory(OpenFile(path), VOCABULARY, [END])

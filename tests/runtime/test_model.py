@@ -1,4 +1,5 @@
 import os
+import pydoc
 import shutil
 import subprocess
 import sys
@@ -224,3 +225,15 @@ def test_without_the_extension_it_runs_on_onnx_and_says_why(drafted_bundle):
     done = run_python(code, drafted_bundle)
     assert done.stdout.split() == ["onnx", "30"]
     assert "without its C++ extension" in done.stderr
+
+
+def test_none_means_no_stop_and_no_limit(tiny):
+    result = tiny.generate("Hi", stop=None, max_tokens=None)
+    assert result.tokens == tiny.generate("Hi", max_tokens=10_000).tokens
+    assert len(result.tokens) > 256
+
+
+@pytest.mark.parametrize("method", ["generate", "stream"])
+def test_help_lists_the_keywords(tiny, method):
+    shown = pydoc.render_doc(getattr(tiny, method))
+    assert "max_tokens" in shown and "= 256" in shown and "json_schema" in shown

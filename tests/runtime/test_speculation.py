@@ -166,10 +166,10 @@ def test_greedy_tokens_are_the_argmax_of_logits(tiny):
     assert [entry.logprob for entry in answer.logprobs] == pytest.approx(expected, abs=1e-5)
 
 
-def test_the_onnx_backend_speculates_too(drafted_bundle):
+def test_the_onnx_backend_speculates_when_drafters_are_named(drafted_bundle):
     with edgespec.load(drafted_bundle, backend="onnx") as model:
         plain = model.generate(PROMPT, speculate="off", max_tokens=12)
-        fast = make_guessing_cheap(model).generate(PROMPT, max_tokens=12)
+        fast = make_guessing_cheap(model).generate(PROMPT, max_tokens=12, speculate="draft")
     assert fast.tokens == plain.tokens
     assert fast.stats.accepted > 0 and fast.stats.draft_passes > 0
 
@@ -183,3 +183,25 @@ def test_a_real_model_gains_tokens_and_changes_none(smol_bundle, sampling):
         fast = make_guessing_cheap(model, 0.03).generate(prompt, max_tokens=100, **settings)
     assert fast.tokens == plain.tokens
     assert fast.stats.accepted > 0
+
+
+@pytest.mark.parametrize("backend", ["onnx", "gguf"])
+def test_auto_does_not_speculate_where_it_could_change_a_token(tiny_source, backend):
+    if backend == "gguf":
+        pytest.importorskip("llama_cpp")
+    with make_guessing_cheap(edgespec.load(tiny_source, backend=backend)) as model:
+        assert model.generate(PROMPT, max_tokens=40).stats.drafted == 0
+        assert model.generate(PROMPT, max_tokens=40, speculate="suffix,recycle").stats.drafted > 0
+
+
+@pytest.mark.parametrize("length", [20, 31, 32, 33, 100])
+def test_decoding_goes_on_past_the_drafts_context(drafted_bundle, tmp_path, length):
+    short = write_tiny_checkpoint(tmp_path / "short", max_position_embeddings=32)
+    draft, prompt = write_bundle(short, tmp_path / "draft").folder, list(range(3, 3 + length))
+    with make_guessing_cheap(edgespec.load(drafted_bundle, draft)) as model:
+        model._parts.speculation.draft[1].repays_catching_up = lambda *_, **__: True
+        plain = model.generate(prompt, raw=True, max_tokens=30, speculate="off")
+        assert (
+            model.generate(prompt, raw=True, max_tokens=30, speculate="draft").tokens
+            == plain.tokens
+        )

@@ -130,3 +130,13 @@ def test_a_port_in_use_is_named(model):
         port = taken.getsockname()[1]
         with pytest.raises(EdgespecError, match=f"cannot listen on 127.0.0.1 port {port}"):
             serve(model, "127.0.0.1", port)
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [([[[1]]] * 200_000, "opening brackets"), (ASK["messages"] * 10_001, "the most is 10,000")],
+    ids=["brackets", "messages"],
+)
+def test_a_request_of_too_many_parts_is_refused(hosted, messages, cause):
+    status, text = finish(begin(hosted, ASK | {"messages": messages}))
+    assert status == 400 and cause in text

@@ -93,3 +93,10 @@ def test_the_page_asks_for_the_key_and_hands_a_refused_message_back(page, host, 
     say(page, "q" * 600)
     expect(page.get_by_role("alert")).to_contain_text("512")
     expect(page.get_by_label("Message")).to_have_value("q" * 600)
+
+
+def test_a_key_in_the_address_unlocks_the_page_and_leaves_the_address(page, host, model):
+    hosted = host(model, api_key="abc123")
+    page.goto(f"{hosted.url}/#key=abc123")
+    expect(page.locator("#model")).to_have_text(model.name)
+    assert "abc123" not in page.url

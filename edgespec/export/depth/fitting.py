@@ -9,6 +9,7 @@ import numpy as np
 
 from edgespec.export.depth.probe import Probe
 from edgespec.export.float_model import normalized
+from edgespec.export.resuming import load_arrays, save_arrays
 from edgespec.quant.low_rank import LowRank, fit_low_rank
 from edgespec.quant.search import Floats
 from edgespec.runtime.early_exit import DEFAULT_PERIOD
@@ -36,7 +37,10 @@ def fit_adapters(
     progress: Callable[[float], None],
 ) -> dict[int, Fitted]:
     """Does whatever the work folder does not hold yet."""
-    state = _load(work / "stream.npz") or {"stream": probe.embeddings(), "done": 0}
+    saved = {sublayer: load_arrays(work / f"adapter.{sublayer}.npz") for sublayer in sublayers}
+    state: dict[str, Any] | None = load_arrays(work / "stream.npz")
+    if not state or not all(saved[s] for s in sublayers if s < state["done"]):
+        state = {"stream": probe.embeddings(), "done": 0}
     stream, answers, end = state["stream"], probe.answers, max(sublayers) + 1
     for sublayer in range(int(state["done"]), end):
         progress(sublayer / end)
@@ -45,13 +49,15 @@ def fit_adapters(
             inputs, updates = normalized(probe.architecture, before), stream[answers] - before
             fit = fit_low_rank(inputs, updates, rank)
             updates -= fit(inputs)
-            _save(work / f"adapter.{sublayer}.npz", carry=_carry(updates), **asdict(fit))
+            saved[sublayer] = arrays = {"carry": _carry(updates), **asdict(fit)}
+            save_arrays(work / f"adapter.{sublayer}.npz", arrays)
         if (sublayer + 1) % _SAVE_EVERY == 0 or sublayer + 1 == end:
-            _save(work / "stream.npz", stream=stream, done=sublayer + 1)
+            save_arrays(work / "stream.npz", {"stream": stream, "done": sublayer + 1})
     progress(1)
-    saved = {sublayer: _load(work / f"adapter.{sublayer}.npz") for sublayer in sublayers}
     return {
-        s: Fitted(carry=each.pop("carry"), estimate=LowRank(**each)) for s, each in saved.items()
+        sublayer: Fitted(carry=each.pop("carry"), estimate=LowRank(**each))
+        for sublayer, each in saved.items()
+        if each
     }
 
 
@@ -61,16 +67,3 @@ def _carry(misses: Floats) -> Floats:
     along = sum(np.einsum("ti,ti->i", misses[lag:], misses[:-lag]) for lag in lags) / len(lags)
     carry: Floats = np.clip(along / (np.einsum("ti,ti->i", misses, misses) + 1e-12), 0, 1)
     return carry
-
-
-def _load(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    with np.load(path) as arrays:
-        return dict(arrays)
-
-
-def _save(path: Path, **arrays: Any) -> None:
-    partial = path.with_name(f"partial.{path.name}")
-    np.savez(partial, allow_pickle=False, **arrays)
-    partial.replace(path)

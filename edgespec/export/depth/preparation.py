@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -23,6 +22,7 @@ from edgespec.export.depth.probe import Probe
 from edgespec.export.depth.search import Trials, search_order
 from edgespec.export.progress import Progress
 from edgespec.export.recipe import Recipe
+from edgespec.export.resuming import load_arrays, save_arrays
 from edgespec.export.weight_file import place_in_order, round_to_nearest, write_weights
 from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.depth import Depths
@@ -71,9 +71,9 @@ def prepare_early_exit(
             fitted = fit_adapters(
                 Probe(backend, bundle, rest), candidates, _rank(target), work, report
             )
-        try:
-            order = json.loads((work / "order.json").read_text())
-        except (OSError, ValueError):
+        if saved := load_arrays(work / "order.npz"):
+            order = saved["order"].tolist()
+        else:
             count, tokens = budget.search
             # A prompt's rows cost time and tell nothing, so short ones are taken.
             brief = sorted(
@@ -81,7 +81,7 @@ def prepare_early_exit(
             )
             probe = Probe(backend, bundle, _cut(brief[:count], tokens))
             order = _search(target, probe, candidates, fitted, budget.rivals, progress)
-            (work / "order.json").write_text(json.dumps(order))
+            save_arrays(work / "order.npz", {"order": order})
     found = EarlyExit(tuple(order), (), _write_adapters(bundle, order, fitted) if fitted else None)
     bundle = Bundle(bundle.folder, dataclasses.replace(bundle.manifest, early_exit=found))
     count, tokens = budget.losses

@@ -1,26 +1,33 @@
 """Converted models, kept between runs."""
 
-import hashlib
-import tempfile
+import contextlib
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from edgespec.bundle.integrity import file_digest
+from edgespec.bundle.workspace import workspace
+from edgespec.cache import entry_name, file_states, short_hash
 from edgespec.export.checkpoint import Checkpoint
+
+_RECORD = ".edgespec-v1"  # holds a hash of all the other files
 
 
 def converted(
     cache: Path, checkpoint: Checkpoint, label: str, recipe: str, convert: Callable[[Path], None]
 ) -> Path:
     """The folder that `convert` filled for this checkpoint and recipe, now or in an earlier run."""
-    key = hashlib.sha256(f"{_fingerprint(checkpoint.folder)} {recipe}".encode()).hexdigest()
-    folder = cache.absolute() / f"{Path(checkpoint.name).name}-{label}-{key[:12]}"
-    if folder.is_dir():
-        return folder
+    files = str(checkpoint.folder.resolve()), file_states(checkpoint.folder)
+    folder = cache.absolute() / entry_name(f"{checkpoint.name}-{label}", files, recipe)
+    with contextlib.suppress(OSError):
+        if (folder / _RECORD).read_bytes() == _hash_of_files(folder):
+            return folder
+    shutil.rmtree(folder, ignore_errors=True)
     cache.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
-        partial = Path(scratch) / "model"
-        partial.mkdir()
+    with workspace(folder.parent) as scratch:
+        (partial := scratch / "model").mkdir()
         convert(partial)
+        (partial / _RECORD).write_bytes(_hash_of_files(partial))
         try:
             partial.rename(folder)
         except OSError:
@@ -29,7 +36,6 @@ def converted(
     return folder
 
 
-def _fingerprint(folder: Path) -> str:
-    """Changes when the weights or settings do, without reading gigabytes."""
-    files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
-    return repr([(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files])
+def _hash_of_files(folder: Path) -> bytes:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _RECORD)
+    return short_hash([(path.name, file_digest(path)) for path in paths]).encode()

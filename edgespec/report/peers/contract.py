@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from edgespec.errors import EdgespecError, UsageError
+from edgespec.export.checkpoint import Checkpoint, open_checkpoint
 from edgespec.report.engine import Method
 
 PRECISIONS = ("int4", "int8", "f16")
@@ -17,7 +18,7 @@ class PeerAbsent(EdgespecError):
 
 @dataclass(frozen=True)
 class PeerSetup:
-    target: str  # a hub id or a checkpoint folder
+    target: str  # a name that `checkpoint` opens
     draft: str | None
     precision: str  # of the target's weights: one of PRECISIONS
     threads: int
@@ -25,6 +26,7 @@ class PeerSetup:
     stop_tokens: Sequence[int]
     cache: Path  # converted models are kept under it
     notify: Callable[[str], None] = lambda message: None
+    checkpoint: Callable[[str], Checkpoint] = open_checkpoint
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from edgespec.errors import EdgespecError
-from edgespec.export.checkpoint import open_checkpoint
 from edgespec.report.engine import Method, Timing
 from edgespec.report.peers.contract import PeerAbsent, PeerSetup
 from edgespec.report.peers.genai_build import WEIGHTS, built_model
 from edgespec.report.peers.idle import wait_until_idle
+from edgespec.runtime.backends.onnx_providers import silence_telemetry
 
 Options = dict[str, int | bool]  # for GeneratorParams.set_speculative_options
 
@@ -47,11 +47,11 @@ class GenaiPeer:
         self.description = (
             f"onnxruntime-genai {self._genai.__version__} on ONNX Runtime {version('onnxruntime')}"
         )
-        target = open_checkpoint(setup.target)
+        target = setup.checkpoint(setup.target)
         self._target = built_model(target, WEIGHTS[setup.precision], setup)
         self._drafts: dict[str, Path] = {}  # by weights
         if setup.draft is not None:
-            draft = open_checkpoint(setup.draft)
+            draft = setup.checkpoint(setup.draft)
             if draft.architecture.vocabulary == target.architecture.vocabulary:
                 for weights, _ in _DRAFTING:
                     self._drafts[weights] = built_model(draft, weights, setup)
@@ -141,7 +141,7 @@ class GenaiPeer:
 
 
 def _import_genai() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a benchmark reports to nobody
+    silence_telemetry()
     try:
         import onnxruntime_genai
     except ImportError as error:

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from edgespec.errors import UsageError
-from edgespec.export.checkpoint import Checkpoint, open_checkpoint
+from edgespec.export.checkpoint import Checkpoint
 from edgespec.export.gguf_model import GgufUnsupported, write_gguf
 from edgespec.report.engine import Method, Timing
 from edgespec.report.peers.cache import converted
@@ -34,7 +34,7 @@ class LlamaPeer:
         with ExitStack() as loaded:
 
             def load(source: str, kind: str) -> Weights:
-                path = gguf_file(open_checkpoint(source), kind, setup)
+                path = gguf_file(setup.checkpoint(source), kind, setup)
                 return loaded.enter_context(closing(Weights(path)))
 
             self._target = load(setup.target, _KINDS[setup.precision])

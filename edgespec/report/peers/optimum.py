@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from edgespec.errors import EdgespecError
-from edgespec.export.checkpoint import Checkpoint, open_checkpoint
+from edgespec.export.checkpoint import Checkpoint
 from edgespec.report.engine import Method, Timing
 from edgespec.report.peers.cache import converted
 from edgespec.report.peers.contract import PeerAbsent, PeerSetup
 from edgespec.report.peers.idle import wait_until_idle
 from edgespec.runtime.backends.extension import kernel_sets
+from edgespec.runtime.backends.onnx_providers import silence_telemetry
 
 
 class OptimumPeer:
@@ -26,6 +27,7 @@ class OptimumPeer:
     name = "optimum"
 
     def __init__(self, setup: PeerSetup) -> None:
+        silence_telemetry()
         try:
             import onnxruntime
             from optimum.onnxruntime import ORTModelForCausalLM
@@ -36,7 +38,7 @@ class OptimumPeer:
             f"optimum-onnx {version('optimum-onnx')} on ONNX Runtime {onnxruntime.__version__}"
         )
         self._weights = "fp32" if setup.precision == "f16" else f"dynamic int8 for {_cpu_kind()}"
-        folder = _exported(open_checkpoint(setup.target), setup)
+        folder = _exported(setup.checkpoint(setup.target), setup)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = setup.threads, 4
         self._model: Any = ORTModelForCausalLM.from_pretrained(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgespec.bundle.manifest import Bundle
-from edgespec.cache import cache_folder
+from edgespec.cache import shelf
 from edgespec.export.checkpoint import Checkpoint
 from edgespec.export.progress import Progress, silent
 from edgespec.loading import Loading, load_parts
@@ -68,11 +68,11 @@ def run_evaluation(plan: Plan, progress: Progress = silent) -> figures.Report:
     with contextlib.ExitStack() as closing:
         model = closing.enter_context(Model(parts))
         check_comparison(parts, plan.comparison)
-        origin = named or source_checkpoint(loading.source, parts.source)
+        origin = named or source_checkpoint(loading.source, parts.facts, "--reference CHECKPOINT")
         check_same_tokens(parts.source, origin)
         checkpoint = origin if isinstance(origin, Checkpoint) else None
         if plan.against and not checkpoint:
-            checkpoint = source_checkpoint(loading.source, parts.source)
+            checkpoint = source_checkpoint(loading.source, parts.facts, "--reference CHECKPOINT")
             check_same_tokens(parts.source, checkpoint)
         shape = (origin.manifest.target if isinstance(origin, Bundle) else origin).architecture
         context = min(model.context, shape.context)
@@ -82,7 +82,7 @@ def run_evaluation(plan: Plan, progress: Progress = silent) -> figures.Report:
         reference = origin if isinstance(origin, Bundle) else float_bundle(origin, progress)
         # Whichever backend is judged, the reference runs on the same one.
         usual = hardware if hardware.backend == "native" else Hardware(threads=loading.threads)
-        store = Store(cache_folder() / "eval", reference, usual.backend)
+        store = Store(shelf("eval"), reference, usual.backend)
         records = reference_records(cases, store, reference, parts, usual, progress)
         exam = _Exam(cases, records, store)
         measured, tasks = _measure_model(model, parts, exam, progress)
@@ -142,7 +142,7 @@ def _measure_peer(
         threads=threads,
         context=max(len(case.prompt) + case.max_tokens for case in exam.cases),
         stop_tokens=checkpoint.stop_tokens,
-        cache=cache_folder() / "peers",
+        cache=shelf("peers"),
         notify=lambda message: progress(message, 1),
     )
     return measure_quantisation(quantisation, checkpoint, setup, score)

@@ -1,6 +1,6 @@
 """What the reference wrote and predicted, kept between runs.
 
-A case's file is float16 logits [rows, vocabulary], then a JSON record, then that record's length.
+A case's file is float16 logits [rows, vocabulary], a JSON record, that record's length, and a seal.
 """
 
 import contextlib
@@ -16,13 +16,14 @@ from typing import BinaryIO
 
 import numpy as np
 
+from edgespec.bundle.integrity import BLANK_SEAL, check_seal, seal_file
 from edgespec.bundle.manifest import Bundle
 from edgespec.bundle.workspace import workspace
 from edgespec.errors import EdgespecError
 from edgespec.report.quality.cases import Case
 from edgespec.runtime.backends.contract import Logits
 
-VERSION = 1  # raise it when the files, or the reference's arithmetic, change
+VERSION = 2  # raise it when the files, or the reference's arithmetic, change
 MAX_BYTES = 8 << 30
 
 _SUFFIX = ".logits"
@@ -58,13 +59,14 @@ class Store:
         path = self._path(case)
         try:
             with path.open("rb") as file:
-                end = file.seek(-_LENGTH_BYTES, os.SEEK_END)
-                length = int.from_bytes(file.read(), "little")
+                end = file.seek(-_LENGTH_BYTES - len(BLANK_SEAL), os.SEEK_END)
+                length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+                check_seal(path, file.read().decode())
                 logit_bytes = file.seek(end - length)
                 fields = json.loads(file.read(length))
             record = Record(Reply(**fields["reply"]), fields["kv_bytes_per_token"])
             rows = len(case.scored) + len(record.reply.tokens)
-        except (OSError, ValueError, KeyError, TypeError, OverflowError):
+        except (EdgespecError, OSError, ValueError, KeyError, TypeError, OverflowError):
             return None
         with contextlib.suppress(OSError):
             os.utime(path)  # pruning goes by last use
@@ -86,8 +88,8 @@ class Store:
         with workspace(self._folder) as work:
             with (work / "case").open("wb") as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
+                file.write(BLANK_SEAL.encode())
+            seal_file(work / "case")
             (work / "case").replace(self._path(case))
 
     def reading(self, case: Case) -> BinaryIO:

@@ -26,7 +26,7 @@ class Line(Protocol):
 
 
 class Chained:
-    trees = False
+    trees = batch_invariant = False
 
     def __init__(
         self, line: Line, name: str, vocabulary: int, context: int, row_counts: tuple[int, ...] = ()

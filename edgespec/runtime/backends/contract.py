@@ -28,6 +28,7 @@ class Backend(Protocol):
     context: int  # the most positions that one sequence may hold
     prompt_rows: int  # the best number of prompt tokens for one pass
     trees: bool  # whether branches share a pass; if not, each costs one of its own
+    batch_invariant: bool  # whether a row's logits have the same bits in any pass
     row_counts: tuple[int, ...]  # ascending, if a pass is padded to one of a few sizes
 
     @property

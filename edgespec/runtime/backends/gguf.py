@@ -51,7 +51,7 @@ def open_gguf(path: Path, settings: LlamaSettings, vocabulary: int, context: int
 class GgufBackend:
     name = NAME
     prompt_rows = BATCH_ROWS
-    trees = True
+    trees, batch_invariant = True, False
 
     def __init__(self, llama: LlamaContext, vocabulary: int, context: int) -> None:
         self.context, self._llama, self._vocabulary = context, llama, vocabulary

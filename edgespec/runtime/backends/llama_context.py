@@ -29,6 +29,7 @@ class LlamaSettings:
     gpu_layers: int  # -1 is all
     most_cells: int
     row_counts: tuple[int, ...] = ()  # a shorter pass is padded to the next of them
+    precise_keys: bool = False  # 16 bits, whatever the values have
     architecture: str | None = None  # in place of the file's own
     embed: Callable[[Sequence[int]], NDArray[np.float32]] | None = None  # in place of its table
 
@@ -37,7 +38,9 @@ class LlamaContext:
     def __init__(self, path: Path, settings: LlamaSettings) -> None:
         self._llama = llama = library()
         self._settings, self._path = settings, path
-        model = load_model(path, gpu_layers=settings.gpu_layers, architecture=settings.architecture)
+        model = load_model(
+            path, gpu_layers=settings.gpu_layers, architecture=settings.architecture, maps=False
+        )
         self._handles: list[Any] = [model, None]  # the model, and then its context
         self.close = weakref.finalize(self, _free, llama, self._handles)
         if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
@@ -71,9 +74,8 @@ class LlamaContext:
         parameters.n_seq_max = 1 if self.recurrent else MAX_SEQUENCES + 1
         parameters.kv_unified = parameters.swa_full = True  # branches share cells, and can rewind
         parameters.n_threads = parameters.n_threads_batch = settings.threads
-        parameters.type_k = parameters.type_v = getattr(
-            llama, f"GGML_TYPE_{settings.cache.upper()}"
-        )
+        parameters.type_v = getattr(llama, f"GGML_TYPE_{settings.cache.upper()}")
+        parameters.type_k = llama.GGML_TYPE_F16 if settings.precise_keys else parameters.type_v
         parameters.offload_kqv = parameters.op_offload = settings.gpu_layers != 0
         if not (new := llama.llama_init_from_model(model, parameters)):
             raise EdgespecError(

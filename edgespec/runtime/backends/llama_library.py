@@ -49,13 +49,20 @@ def _start(llama: Any) -> None:
 
 
 def load_model(
-    path: Path, *, gpu_layers: int = 0, architecture: str | None = None, only_tokens: bool = False
+    path: Path,
+    *,
+    gpu_layers: int = 0,
+    architecture: str | None = None,
+    only_tokens: bool = False,
+    maps: bool = True,
 ) -> Any:
     """`architecture` overrides the file's own. The caller frees the model."""
     llama = library()
     parameters = llama.llama_model_default_params()
     parameters.n_gpu_layers, parameters.vocab_only = gpu_layers, only_tokens
     parameters.use_extra_bufts = True  # repack the weights for this CPU
+    if not maps:  # a mapped file that is overwritten changes answers, or kills the process
+        parameters.load_mode = llama.LLAMA_LOAD_MODE_NONE
     overrides = (llama.llama_model_kv_override * 2)()  # an empty key ends the list
     if architecture:
         overrides[0].tag, overrides[0].key = (

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import edgespec._native as _native
+from edgespec.bundle.layout import has_separable_key_bias
 from edgespec.bundle.manifest import BITS, Adapters, Bundle, StoredModel
 from edgespec.bundle.reading import read_tensor
 from edgespec.errors import EdgespecError
@@ -14,13 +15,14 @@ from edgespec.runtime.backends.contract import Logits, Steps
 
 _PANEL_ROWS = 32
 _SALIENT_SHARE = 0.1  # gives ZipCache about the bytes of `auto`
+_SMALL_BIAS = 1.0  # about a key's own size. Keeping a larger one apart costs a little time
 _SLAB_BYTES = 2 << 20  # read and packed at a time, so that the weights are in memory only once
 
 
 class NativeBackend:
     name = "native"
     prompt_rows = 32  # enough to hide the weights' reading, few enough for the L2 cache
-    trees = True
+    trees = batch_invariant = True
     row_counts: tuple[int, ...] = ()
 
     def __init__(
@@ -29,14 +31,15 @@ class NativeBackend:
         self.context = context
         self.busy_seconds = 0.0  # inside the extension; the rest of a round is Python's
         self._vocabulary = self._head_rows = model.architecture.vocabulary
-        adapters = (
-            bundle.manifest.adapters if model.weights == bundle.manifest.target.weights else None
-        )
+        adapters = bundle.manifest.adapters_of(model)
         self._unloaded = (bundle, adapters) if adapters else None
         try:
-            self._decoder = _native.Decoder(pool, kernels, _shape(model, adapters, context))
+            small, large = _key_biases(bundle, model)
+            self._decoder = _native.Decoder(pool, kernels, _shape(model, adapters, context, large))
             for name in model.tensors:
-                if name != "trimmed_head":  # `trim_head` takes its rows from the whole head
+                if name in small:
+                    self._decoder.set_vector(name, small[name])
+                elif name != "trimmed_head":  # `trim_head` takes its rows from the whole head
                     self._load(bundle, model, name)
         except ValueError as error:
             raise EdgespecError(f"cannot run {model.source}: {error}") from error
@@ -112,7 +115,32 @@ class NativeBackend:
             self._decoder.set_rows(name, first, values.view(np.uint8).ravel(), halves.ravel())
 
 
-def _shape(model: StoredModel, adapters: Adapters | None, context: int) -> _native.Shape:
+def _key_biases(
+    bundle: Bundle, model: StoredModel
+) -> tuple[dict[str, NDArray[np.float32]], dict[int, list[float]]]:
+    """The parts that are cached with the keys, by tensor, and those kept apart, by layer."""
+    a, small, large = model.architecture, {}, {}
+    for index, layer in enumerate(a.layers):
+        if has_separable_key_bias(model.tensors, index):
+            name = f"layers.{index}.k_bias"
+            bias = read_tensor(bundle, model, name)[0].reshape(a.kv_heads, a.head_dim)
+            pairs = 0 if layer.rotary is None else len(a.rotaries[layer.rotary].frequencies)
+            if not a.attention_softcap:
+                bias[:, 2 * pairs :] = (
+                    0  # what does not turn adds the same to all of a row's scores
+                )
+            apart = np.zeros(bias.shape, bool)
+            sizes = np.hypot(bias[:, :pairs], bias[:, pairs : 2 * pairs])
+            apart[:, : 2 * pairs] = np.tile(sizes > _SMALL_BIAS, 2)
+            small[name] = np.where(apart, 0, bias).ravel()
+            if apart.any():
+                large[index] = np.where(apart, bias, 0).ravel().tolist()
+    return small, large
+
+
+def _shape(
+    model: StoredModel, adapters: Adapters | None, context: int, key_biases: dict[int, list[float]]
+) -> _native.Shape:
     architecture, shape = model.architecture, _native.Shape()
     for field in (
         *("hidden", "ffn", "heads", "kv_heads", "head_dim", "vocabulary", "norm_epsilon"),
@@ -125,8 +153,13 @@ def _shape(model: StoredModel, adapters: Adapters | None, context: int) -> _nati
     shape.gelu = architecture.activation == "gelu_tanh"
     shape.rotaries = [_native.Rotary(r.frequencies, r.scale) for r in architecture.rotaries]
     shape.layers = [
-        _native.LayerShape(layer.window, -1 if layer.rotary is None else layer.rotary, *bits)
-        for layer, bits in zip(architecture.layers, model.kv_bits, strict=True)
+        _native.LayerShape(
+            layer.window,
+            -1 if layer.rotary is None else layer.rotary,
+            *bits,
+            key_biases.get(index, []),
+        )
+        for index, (layer, bits) in enumerate(zip(architecture.layers, model.kv_bits, strict=True))
     ]
     shape.matrix_bits = {
         name: BITS[tensor.precision]

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from edgespec.runtime.backends import onnx_providers as providers
 from edgespec.runtime.backends.contract import Logits, Steps
 from edgespec.runtime.backends.onnx_agreement import check_agreement, check_once
 from edgespec.runtime.backends.onnx_cache import HostCache
+from edgespec.runtime.backends.onnx_copies import private_copy
 from edgespec.runtime.backends.onnx_gated import GatedPass
 from edgespec.runtime.backends.onnx_graphs import choose_graph, fixed_shapes
 from edgespec.runtime.backends.onnx_passes import FusedPass, Pass, PlainPass, Rows
@@ -27,7 +29,7 @@ class OnnxBackend:
     """A `Backend`. A provider other than the CPU is first checked against the CPU."""
 
     name = "onnx"
-    trees = True
+    trees, batch_invariant = True, False
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class OnnxBackend:
         """`graph` picks a kind of graph, in place of the one that suits the provider."""
         self._bundle, self._model, self._threads = bundle, model, threads
         self._provider = chosen = providers.find_provider(provider)
-        self.provider, self.graph = chosen.name, graph or choose_graph(model, chosen)
+        self.provider, self.graph = chosen.name, graph or choose_graph(bundle, model, chosen)
         self.context, self._capacity = context, 0
         self.row_counts: tuple[int, ...] = (chosen.fixed_rows,) if chosen.fixed_rows else ()
         if self.graph == names.FIXED:
@@ -125,6 +127,7 @@ class OnnxBackend:
                     tokens=np.array(tokens[start:stop], np.int64),
                     positions=np.array(tree.positions[first + start : first + stop], np.int64),
                     first_slot=tree.committed + first + start,
+                    slot_positions=partial(tree.slot_positions, first + stop),
                     masks={w: tree.mask(first + start, first + stop, w) for w in self._windows},
                     parent_slots=[tree.committed + parent for parent in parents[start:stop]],
                     steps=None if steps is None else steps[start],
@@ -179,6 +182,14 @@ class OnnxBackend:
         folder, model = self._bundle.folder, self._model
         if kind not in model.graphs:
             raise EdgespecError(f"{folder} has no {kind} ONNX graph of {model.source}")
+        if held := self._bundle.held:
+            adapters = self._bundle.manifest.adapters_of(model)
+            used = [
+                model.weights,
+                *model.graphs.values(),
+                *([adapters.weights] if adapters else []),
+            ]
+            folder = private_copy({name: held[name] for name in used})
         path = folder / model.graphs[kind]
         return providers.open_session(path, self._provider, self._threads, sizes)
 

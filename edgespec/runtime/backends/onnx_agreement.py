@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from edgespec.cache import cache_folder
+from edgespec.cache import shelf
 from edgespec.errors import EdgespecError
 from edgespec.runtime.backends.contract import Backend, Logits
 
@@ -24,14 +24,13 @@ def check_once(
 ) -> None:
     """Runs the check and logs its outcome, unless the same `identity` has passed before."""
     name = hashlib.sha256(repr((identity, placement)).encode()).hexdigest()[:32]
-    mark = cache_folder() / "providers" / f"{name}.v{_VERSION}"
-    with contextlib.suppress(OSError):
-        if mark.exists():
+    mark = f"{name}.v{_VERSION}"
+    with contextlib.suppress(EdgespecError, OSError):
+        if (shelf("providers") / mark).exists():
             return
     _log.warning("%s: %s", model, describe(placement, check()))
-    with contextlib.suppress(OSError):  # it will only be checked again
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
+    with contextlib.suppress(EdgespecError, OSError):  # it will only be checked again
+        (shelf("providers") / mark).touch()
 
 
 def describe(placement: Mapping[str, int], logit_error: float) -> str:

@@ -36,7 +36,10 @@ class GatedPass(FusedPass):
         inputs = rows.inputs(len(logits)) | {names.RUNS: runs}
         for layer, window in enumerate(self._windows):
             mask = rows.masks[window]
-            if runs[2 * layer] and stored[layer] < mask.shape[1]:
+            compacts = runs[2 * layer] and stored[layer] < mask.shape[1]
+            if (name := names.slot_positions(layer)) in self._input_names:
+                inputs[name] = rows.slot_positions()[self._ran[2 * layer] if compacts else ...]
+            if compacts:
                 mask = np.ascontiguousarray(mask[:, self._ran[2 * layer]])
             inputs[names.layer_mask(layer)] = mask[None, None]
         if not self._adapted:

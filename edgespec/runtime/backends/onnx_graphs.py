@@ -1,17 +1,18 @@
 """Which of a model's graphs each provider runs."""
 
 from edgespec.bundle import graph_names as names
-from edgespec.bundle.manifest import StoredModel
+from edgespec.bundle.manifest import Bundle, StoredModel
 from edgespec.errors import EdgespecError
-from edgespec.runtime.backends.onnx_providers import CPU, Provider
+from edgespec.runtime.backends.onnx_providers import CPU, Provider, onnxruntime
 
 PACKING_SINCE = (1, 27)
+_BIASES_APART_SINCE = 3  # before this bundle version, packed graphs round keys with their bias
 
 
-def choose_graph(model: StoredModel, provider: Provider) -> str:
+def choose_graph(bundle: Bundle, model: StoredModel, provider: Provider) -> str:
     """Away from the CPU, fused attention is absent, float16 only, or wrong for a tree."""
     if provider.name == CPU.name:
-        return cpu_graph(model)
+        return cpu_graph(bundle, model)
     if provider.device:
         return names.RESIDENT if names.RESIDENT in model.graphs else names.PLAIN
     return names.FIXED if any(map(names.fixed_shape, model.graphs)) else names.PLAIN
@@ -26,8 +27,10 @@ def fixed_shapes(model: StoredModel) -> tuple[tuple[int, ...], int]:
     return tuple(rows for rows, _ in shapes), min(capacities)
 
 
-def cpu_graph(model: StoredModel) -> str:
+def cpu_graph(bundle: Bundle, model: StoredModel) -> str:
     wants_packing = all(bits < 16 for pair in model.kv_bits for bits in pair)
+    if bundle.manifest.version < _BIASES_APART_SINCE and "layers.0.k_bias" in model.tensors:
+        wants_packing = False
     if wants_packing and names.PACKED in model.graphs and _runtime_packs():
         return names.PACKED
     return names.FUSED if names.FUSED in model.graphs else names.PLAIN
@@ -35,7 +38,7 @@ def cpu_graph(model: StoredModel) -> str:
 
 def _runtime_packs() -> bool:
     try:
-        import onnxruntime
-    except ImportError:
+        version = onnxruntime().__version__
+    except EdgespecError:
         return False
-    return tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= PACKING_SINCE
+    return tuple(map(int, version.split(".")[:2])) >= PACKING_SINCE

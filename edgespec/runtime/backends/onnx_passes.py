@@ -19,6 +19,7 @@ class Rows:
     tokens: NDArray[np.int64]
     positions: NDArray[np.int64]
     first_slot: int
+    slot_positions: Callable[[], NDArray[np.int64]]  # [first_slot + rows]
     masks: Mapping[int, NDArray[np.float32]]  # window -> [rows, first_slot + rows]
     parent_slots: Sequence[int]
     steps: Steps | None  # [sublayers], which all of them share
@@ -69,12 +70,16 @@ class FusedPass(_OnHost):
     def __init__(self, session: Any, cache: HostCache) -> None:
         super().__init__(cache)
         self.session, self._binding = session, session.io_binding()
+        self._input_names = {each.name for each in session.get_inputs()}
         self._bound = [-1] * len(cache.layers)  # capacities
 
     def run(self, rows: Rows, logits: Logits) -> None:
         self._reserve([rows.first_slot + len(rows.tokens)] * len(self._bound))
         masks = {names.mask(window): mask[None, None] for window, mask in rows.masks.items()}
-        self._execute(masks | rows.inputs(len(logits)), {names.LOGITS: logits})
+        inputs = masks | rows.inputs(len(logits))
+        if names.slot_positions() in self._input_names:
+            inputs[names.slot_positions()] = rows.slot_positions()
+        self._execute(inputs, {names.LOGITS: logits})
 
     def _reserve(self, slots_by_layer: Sequence[int]) -> None:
         for layer, slots in enumerate(slots_by_layer):

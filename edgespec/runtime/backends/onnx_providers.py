@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import platform
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from typing import Any
 from edgespec.errors import EdgespecError, UsageError
 
 _FATAL_ONLY = 4  # ONNX Runtime's log level; what goes wrong is raised as well
+_TELEMETRY_OFF = "ORT_DISABLE_TELEMETRY"
 _PRODUCTS = ("MatMulNBits", "MatMul", "FusedMatMul", "Gemm")
 
 
@@ -65,11 +67,22 @@ PROVIDERS: Mapping[str, Provider] = {
 }
 
 
+def silence_telemetry() -> bool:
+    """ONNX Runtime reads this variable as it starts. False if the user has set it to 0."""
+    if not os.environ.get(_TELEMETRY_OFF):
+        os.environ[_TELEMETRY_OFF] = "1"
+    return os.environ[_TELEMETRY_OFF].lower() not in ("0", "false", "no", "off")
+
+
 def onnxruntime() -> Any:
+    silenced = silence_telemetry()
     try:
-        return importlib.import_module("onnxruntime")
+        runtime = importlib.import_module("onnxruntime")
     except ImportError as error:
         raise EdgespecError(f"the onnx backend needs onnxruntime: {error}") from error
+    if silenced:  # for Windows, and for an application that started it before us
+        runtime.disable_telemetry_events()
+    return runtime
 
 
 @contextlib.contextmanager

@@ -74,7 +74,8 @@ class Hardware:
         )
         if kv == "int8" and backend.graph != PACKED:
             raise UsageError(
-                "on onnx, kv=int8 needs a bundle exported with int4 weights or --kv int8, "
-                "and the CPU provider of ONNX Runtime {}.{} or later".format(*PACKING_SINCE)
+                "on onnx, kv=int8 needs a bundle exported with int4 weights or --kv int8 (by this "
+                "release, if the model has key biases), and the CPU provider of ONNX Runtime "
+                "{}.{} or later".format(*PACKING_SINCE)
             )
         return backend

@@ -42,6 +42,9 @@ class PendingTree:
         steps = zip([-1, *path], path, strict=False)
         return all(0 <= node < len(self) and self.parents[node] == above for above, node in steps)
 
+    def slot_positions(self, nodes: int) -> NDArray[np.int64]:
+        return np.concatenate([np.arange(self.committed), self.positions[:nodes]], dtype=np.int64)
+
     def mask(self, start: int, stop: int, window: int) -> NDArray[np.float32]:
         """What nodes `start` to `stop` add to their scores: [stop - start, committed + stop]."""
         width = (stop + 7) // 8
@@ -50,6 +53,6 @@ class PendingTree:
         hidden = np.zeros((stop - start, self.committed + stop), bool)
         hidden[:, self.committed :] = np.unpackbits(~lineages, 1, stop, "little")
         if window:
-            positions = np.concatenate([np.arange(self.committed), self.positions[:stop]])
+            positions = self.slot_positions(stop)
             hidden |= positions <= positions[self.committed + start :, None] - window
         return np.where(hidden, np.float32(HIDDEN), np.float32(0))

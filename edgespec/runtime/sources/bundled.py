@@ -8,6 +8,7 @@ from functools import cached_property
 from edgespec.bundle import traffic
 from edgespec.bundle.layout import TRIMMED_HEAD
 from edgespec.bundle.manifest import Bundle, StoredModel
+from edgespec.bundle.reading import verified
 from edgespec.bundle.tables import Tables, read_tables
 from edgespec.runtime.backends.contract import Backend
 from edgespec.runtime.backends.opening import Hardware
@@ -20,7 +21,8 @@ from edgespec.runtime.text.codec import TextCodec
 class Bundled:
     def __init__(self, bundle: Bundle, model: StoredModel | None = None) -> None:
         """By default, the target."""
-        manifest, self.bundle, self.location = bundle.manifest, bundle, bundle.folder
+        self.bundle = bundle = verified(bundle)
+        manifest, self.location = bundle.manifest, bundle.folder
         self.model = model = model or manifest.target
         is_target = model is manifest.target
         head_row_bytes = traffic.head_of(model).nbytes // model.architecture.vocabulary
@@ -37,6 +39,7 @@ class Bundled:
             body_weights=traffic.weight_count(model),
             trimmed_rows=traffic.trimmed_rows(model),
             agreement=learnt.draft_agreement if learnt else None,
+            fingerprint=model.fingerprint,
         )
         self.depths = Depths(model, manifest.early_exit) if is_target else None
         self.draft = Bundled(bundle, manifest.draft) if is_target and manifest.draft else None
@@ -55,7 +58,7 @@ class Bundled:
         return Bundled(self.bundle, dataclasses.replace(self.model, tensors=tensors))
 
     def grammar_factory(self) -> GrammarFactory:
-        tokenizer = self.location / self.bundle.manifest.text.tokenizer
+        tokenizer = self.bundle.file(self.bundle.manifest.text.tokenizer)
         return GrammarFactory(tokenizer, self.facts.vocabulary, self.codec.stop_tokens)
 
     def open(self, hardware: Hardware, context: int, kv: str | None = None) -> Backend:

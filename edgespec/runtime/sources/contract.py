@@ -27,6 +27,7 @@ class Facts:
     body_weights: int
     trimmed_rows: int = 0  # of a draft whose stored head is trimmed
     agreement: float | None = None  # of a draft with its own target
+    fingerprint: str | None = None  # of the checkpoint that edgespec made it from
 
     def pass_bytes(self, head_rows: int = 0) -> int:
         """With this many of the head's rows, or all for 0."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -16,6 +18,7 @@ from numpy.typing import NDArray
 
 from edgespec.bundle import gguf_keys as keys
 from edgespec.bundle.gguf_header import GgufHeader, read_header
+from edgespec.bundle.integrity import OpenFile
 from edgespec.bundle.tables import Tables, read_tables_file
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.backends.contract import Backend
@@ -24,11 +27,13 @@ from edgespec.runtime.backends.llama_context import REPACKED_ROWS, LlamaSettings
 from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.grammar import GrammarFactory
 from edgespec.runtime.sources.contract import Facts
+from edgespec.runtime.sources.gguf_trial import try_once
 from edgespec.runtime.text.codec import TextCodec
 from edgespec.runtime.text.llama_tokenizer import LlamaTokenizer
 from edgespec.runtime.text.template import ChatTemplate
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+_KEY_BIASES = ("attn_k.bias", "attn_qkv.bias")
 _PRECISIONS = {"F32": "f32", "F16": "f16", "BF16": "f16", "Q8_0": "int8", "Q4_0": "int4"}
 _REPACKED = ("int4", "Q4_K", "IQ4_NL", "MXFP4")  # by llama.cpp, on both x86 and Arm
 
@@ -41,13 +46,14 @@ class GgufFile:
     def __init__(self, path: Path, trimmed: Path | None = None) -> None:
         """`trimmed` is a copy of this model with a trimmed head, which then runs in its place."""
         self.location, self._header = path, read_header(path)
-        if (version := self._header.get(keys.FORMAT, int, 0)) > keys.VERSION:
-            raise EdgespecError(f"{path} has edgespec's version {version}; upgrade edgespec")
+        self._header.check_ours()
         if self._header.get("general.architecture", str) == keys.TRIMMED_ARCHITECTURE:
             raise UsageError(f"{path} is only a part of a draft: name its folder")
         self.facts = _facts(self._header)
+        self.trusted = keys.SEAL in self._header.metadata and self._header.is_as_exported
         self._trimmed = read_header(trimmed) if trimmed else None
         if self._trimmed:
+            self._trimmed.check_ours()
             table = self._trimmed.tensors.get(_EMBEDDING)
             if not table or table.shape[1:] != (self.facts.hidden,):
                 raise self._trimmed.damage(f"it is no trimmed copy of {path.name}")
@@ -57,6 +63,7 @@ class GgufFile:
     def _tokenizer(self) -> LlamaTokenizer:
         if self._header.get("tokenizer.ggml.model", str) in ("none", "no_vocab"):
             raise EdgespecError(f"{self.location} has no tokenizer")
+        self._try()
         return LlamaTokenizer(self.location)
 
     @cached_property
@@ -69,14 +76,15 @@ class GgufFile:
                 ("eos_token", tokenizer.end_token),
             )
         }
-        return TextCodec(
-            tokenizer, ChatTemplate(template, special) if template else None, tokenizer.stop_tokens
-        )
+        stops = [*tokenizer.stop_tokens, *self._header.token_ids(keys.STOP_TOKENS)]
+        return TextCodec(tokenizer, ChatTemplate(template, special) if template else None, stops)
 
     @cached_property
     def tables(self) -> Tables | None:
-        path = self._beside(keys.TABLES)
-        return read_tables_file(path, self.facts.vocabulary) if path else None
+        if not (path := self._beside(keys.TABLES)):
+            return None
+        file = OpenFile(path, self._header.get(keys.TABLES_HASH, str, "") or None)
+        return read_tables_file(file, self.facts.vocabulary)
 
     @cached_property
     def draft(self) -> GgufFile | None:
@@ -101,14 +109,25 @@ class GgufFile:
         if cache is None:
             raise UsageError(f"the gguf backend takes kv={', '.join(CACHE_TYPES)}, not {kv}")
         offloaded = gpu_layers(hardware.provider)
+        self._try()
         rows = REPACKED_ROWS if self.facts.precision in _REPACKED and not offloaded else ()
         settings = LlamaSettings(hardware.threads, cache, offloaded, context + SPARE_CELLS, rows)
+        if cache != "f16" and any(n.endswith(_KEY_BIASES) for n in self._header.tensors):
+            _log.warning(
+                "llama.cpp would round this model's keys with their bias, so they keep 16 bits"
+            )
+            settings = dataclasses.replace(settings, precise_keys=True)
         if trimmed := self._trimmed:
             embed = _embedder(self._header, trimmed.get(keys.EMBEDDING_SCALE, float))
             real = trimmed.get(keys.REAL_ARCHITECTURE, str)
             settings = dataclasses.replace(settings, architecture=real, embed=embed)
         path = trimmed.path if trimmed else self.location
         return open_gguf(path, settings, self.facts.vocabulary, context)
+
+    def _try(self) -> None:
+        if not self.trusted:
+            try_once(self.location)
+            self.trusted = True
 
     def _beside(self, key: str) -> Path | None:
         """A file may have been copied without the others, and then runs alone."""
@@ -146,6 +165,7 @@ def _facts(header: GgufHeader) -> Facts:
         body_bytes=max(sum(tensor.nbytes for tensor in body), 1),
         head_row_bytes=head.nbytes // vocabulary if head else 0,
         body_weights=max(sum(math.prod(tensor.shape) for tensor in body), 1),
+        fingerprint=header.get(keys.FINGERPRINT, str, "") or None,
     )
 
 
@@ -155,7 +175,8 @@ def _embedder(header: GgufHeader, scale: float) -> Callable[[Sequence[int]], NDA
         raise header.damage("a trimmed draft needs a Q8_0 embedding")
     block = np.dtype([("scale", "<f2"), ("levels", "i1", 32)])
     shape = table.shape[0], table.shape[1] // 32
-    blocks = np.asarray(np.memmap(header.path, block, "r", table.offset, shape))
+    blocks = np.empty(shape, block)
+    OpenFile(header.path).read_into(blocks.view(np.uint8).data, table.offset)
 
     def embed(tokens: Sequence[int]) -> NDArray[np.float32]:
         rows = blocks[list(tokens)]
@@ -164,3 +185,22 @@ def _embedder(header: GgufHeader, scale: float) -> Callable[[Sequence[int]], NDA
         return embeddings
 
     return embed
+
+
+def _trial(path: Path) -> None:
+    """All that llama.cpp does with a file. Only a crash matters: the caller meets any error."""
+    file = GgufFile(path)
+    file.trusted = True
+    with contextlib.suppress(EdgespecError):
+        tokenizer = file.codec.tokenizer
+        tokenizer.decode(range(tokenizer.size))
+        tokenizer.encode("".join(map(chr, range(0x800))) + "\u4e00 \U0001f600", True)
+    with contextlib.suppress(EdgespecError):
+        backend = file.open(Hardware("gguf"), file.facts.context)
+        for _ in range(min(file.facts.context, 2)):
+            backend.forward([0], [-1], 1)
+            backend.commit([0])
+
+
+if __name__ == "__main__":
+    _trial(Path(sys.argv[1]))

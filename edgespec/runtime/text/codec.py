@@ -2,35 +2,63 @@
 
 from __future__ import annotations
 
+import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from edgespec.bundle.manifest import Bundle
 from edgespec.errors import EdgespecError, UsageError
+from edgespec.runtime.text.chat import ChatFormat
+from edgespec.runtime.text.contract import Tokenizer, check_unicode
 from edgespec.runtime.text.template import ChatTemplate
-from edgespec.runtime.text.tokenizer import Tokenizer, check_unicode, load_tokenizer
+from edgespec.runtime.text.tokenizer import load_tokenizer
+
+MAX_MESSAGES = 10_000
+MAX_CHARACTERS = 16 << 20
+MAX_NESTING = 100
+_COUNTED_CHARACTERS = 1 << 14  # at a time
+_TOKENS_A_CUT = 16  # more than cutting a text in two can add
+
+
+class PromptTooLong(UsageError):
+    def __init__(self, tokens: object, context: int) -> None:
+        super().__init__(f"the prompt has {tokens} tokens, but the context holds {context}")
 
 
 class TextCodec:
     def __init__(
-        self, tokenizer: Tokenizer, template: ChatTemplate | None, stop_tokens: Iterable[int]
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate | None,
+        stop_tokens: Iterable[int],
+        rows: int | None = None,
     ) -> None:
-        self.tokenizer = tokenizer
-        self.template = template
-        self.stop_tokens = tuple(stop_tokens)
+        """`rows` are those of the model's embedding, which may lack some added tokens."""
+        self.tokenizer, self.template = tokenizer, template
+        self.chat = ChatFormat(tokenizer, template) if template else None
+        self._listed_stops, self._rows = tuple(stop_tokens), rows or tokenizer.size
 
     @classmethod
     def from_bundle(cls, bundle: Bundle) -> TextCodec:
-        text = bundle.manifest.text
+        text, rows = bundle.manifest.text, bundle.manifest.target.architecture.vocabulary
         template = None
         if text.chat_template is not None:
-            path = bundle.folder / text.chat_template
+            file = bundle.file(text.chat_template)
             try:
-                template = ChatTemplate(path.read_text(encoding="utf-8-sig"), text.special_tokens)
-            except (OSError, UnicodeError) as error:
-                raise EdgespecError(f"cannot read the chat template {path}: {error}") from error
-        return cls(load_tokenizer(bundle.folder / text.tokenizer), template, text.stop_tokens)
+                source = io.TextIOWrapper(io.BytesIO(file.read()), "utf-8-sig").read()
+            except UnicodeError as error:
+                raise EdgespecError(f"cannot read the chat template {file.path}: {error}") from None
+            template = ChatTemplate(source, text.special_tokens)
+        return cls(load_tokenizer(bundle.file(text.tokenizer)), template, text.stop_tokens, rows)
+
+    @cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """Fine-tunes often end a turn with a token that none of their files lists."""
+        ends = [token for token in (self.chat.turn_ends if self.chat else ()) if token < self._rows]
+        return tuple(dict.fromkeys([*self._listed_stops, *ends]))
 
     def encode_prompt(
         self,
@@ -38,41 +66,93 @@ class TextCodec:
         *,
         raw: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        context: int | None = None,
     ) -> list[int]:
-        """A string is one user message, or with `raw` the very text to continue."""
+        """A string is one user message, or with `raw` the very text to continue.
+
+        A prompt that does not fit the `context` is refused before much of it has been read.
+        """
         if not raw:
-            tokens = self._encode_chat(prompt, tools)
+            tokens = self._encode_chat(prompt, tools, context)
         elif not isinstance(prompt, str):
             raise UsageError("a raw prompt must be a string, not a list of messages")
         elif tools:
             raise UsageError("tools need the chat template, so they cannot go with a raw prompt")
         else:
-            tokens = self._encode_raw(prompt)
+            tokens = self._encode_raw(prompt, context)
         if not tokens:
             raise UsageError("the prompt is empty")
+        if context is not None and len(tokens) > context:
+            raise PromptTooLong(len(tokens), context)
+        if (highest := max(tokens)) >= self._rows:
+            name = self.tokenizer.token_bytes(highest).decode(errors="replace")
+            raise UsageError(
+                f"the prompt holds the token {name!r:.60}, which the model has no row for"
+            )
         return tokens
 
-    def _encode_raw(self, text: str) -> list[int]:
-        check_unicode(text)
-        tokens = self.tokenizer.encode(text, True)
-        doubled = len(tokens) > 1 and tokens[0] == tokens[1]
-        if doubled and self.tokenizer.encode("", True)[:1] == tokens[:1]:
-            del tokens[0]  # the text already began with the begin token
-        return tokens
+    def fits(self, messages: Sequence[Mapping[str, Any]], tokens: int) -> bool:
+        try:
+            return len(messages) <= MAX_MESSAGES and bool(
+                self.encode_prompt(messages, context=tokens)
+            )
+        except PromptTooLong:
+            return False
 
-    def _encode_chat(self, prompt: object, tools: object) -> list[int]:
+    def _encode_raw(self, text: str, context: int | None) -> list[int]:
+        self._check_size(text, context)
+        # Of the tokenizer's frame only the opening is wanted: an end token would close the prompt.
+        framed, bare = (self.tokenizer.encode("a", flag) for flag in (True, False))
+        start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
+        tokens = self.tokenizer.encode(text, False)
+        return tokens if tokens[:start] == framed[:start] else framed[:start] + tokens
+
+    def _encode_chat(self, prompt: object, tools: object, context: int | None) -> list[int]:
         messages = _checked_messages(prompt)
-        if self.template is None:
+        if self.template is None or self.chat is None:
             raise UsageError(
                 "this model has no chat template: use raw=True (--raw) to continue plain text"
             )
         definitions = _plain_objects(tools, "tools") if tools else None
         text = self.template.render(messages, definitions)
+        self._check_size(text, context)
         if definitions and not _shows_tools(self.template, messages, text):
             raise UsageError("this model's chat template does not support tools")
+        self.chat.check_all_shown(messages)
+        return self.chat.encode(text, messages, definitions)
+
+    def _check_size(self, text: str, context: int | None) -> None:
+        """Tokenizers take hundreds of bytes a character, so a long text is counted in pieces."""
+        _check_length(text)
         check_unicode(text)
-        # The template writes the begin token itself, where the model wants one.
-        return self.tokenizer.encode(text, False)
+        if context is None or len(text) <= max(context, _COUNTED_CHARACTERS):
+            return
+        least = 0
+        for start in range(0, len(text), _COUNTED_CHARACTERS):
+            piece = text[start : start + _COUNTED_CHARACTERS]
+            least += len(self.tokenizer.encode(piece, False)) - _TOKENS_A_CUT
+            if least > context:
+                raise PromptTooLong(f"over {least}", context)
+
+
+def _check_length(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise UsageError(f"the prompt has {len(text):,} characters; the most is {MAX_CHARACTERS:,}")
+
+
+def check_count(entries: Sequence[object], what: str) -> None:
+    if len(entries) > MAX_MESSAGES:
+        raise UsageError(f"{what} has {len(entries):,} entries; the most is {MAX_MESSAGES:,}")
+
+
+def check_nesting(value: object, what: str) -> None:
+    """Once, so that no code that walks a schema or a message can run out of stack."""
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        children = chain.from_iterable(n.values() if isinstance(n, dict) else n for n in level)
+        level = [child for child in children if child and isinstance(child, dict | list)]
+    if level:
+        raise UsageError(f"{what} is nested more than {MAX_NESTING} deep")
 
 
 def _shows_tools(template: ChatTemplate, messages: list[dict[str, Any]], rendered: str) -> bool:
@@ -84,6 +164,7 @@ def _shows_tools(template: ChatTemplate, messages: list[dict[str, Any]], rendere
 
 def _checked_messages(prompt: object) -> list[dict[str, Any]]:
     if isinstance(prompt, str):
+        _check_length(prompt)
         return [{"role": "user", "content": prompt}]
     messages = _plain_objects(prompt, "a prompt that is not a string")
     if not messages:
@@ -114,8 +195,11 @@ def _plain_objects(value: object, what: str) -> list[dict[str, Any]]:
     """A copy made of JSON types only, so that a template can call no method of the caller's."""
     if not isinstance(value, Sequence) or not all(isinstance(item, Mapping) for item in value):
         raise UsageError(f"{what} must be a list of dictionaries")
+    check_count(value, what)
     try:
-        plain: list[dict[str, Any]] = json.loads(json.dumps([dict(item) for item in value]))
+        _check_length(text := json.dumps([dict(item) for item in value], ensure_ascii=False))
+        plain: list[dict[str, Any]] = json.loads(text)
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"{what} must hold only JSON values: {error}") from error
+    check_nesting(plain, what)
     return plain

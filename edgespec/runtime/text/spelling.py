@@ -4,7 +4,10 @@ import re
 
 # Some models mark these as control tokens, but a tool call cannot be found without them.
 TOOL_TAGS = frozenset({"<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"})
+# A model writes these in its own answers, so they are tokens again when an answer is sent back.
+ANSWER_TAGS = TOOL_TAGS | {"<think>", "</think>"}
 
+GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 

@@ -1,76 +1,43 @@
-"""The tokenizer contract, and its implementation over a `tokenizer.json`."""
-
-from __future__ import annotations
+"""A tokenizer.json, through the tokenizers package where there is one."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from edgespec.errors import EdgespecError, UsageError
-from edgespec.runtime.text.spelling import ALPHABET, FALLBACK_BYTE, TOOL_TAGS
-
-
-class Tokenizer(Protocol):
-    @property
-    def size(self) -> int:
-        """One more than the highest id. A model's head may be padded past it."""
-
-    @property
-    def special_ids(self) -> frozenset[int]:
-        """The control tokens, which are no part of an answer's text."""
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids` as the start of a document, without control tokens."""
-
-    def token_bytes(self, id: int) -> bytes:
-        """What a token spells in mid-text: a control token its name, an unknown id nothing."""
+from edgespec.bundle.integrity import OpenFile
+from edgespec.errors import EdgespecError
+from edgespec.runtime.text.aliases import Aliases
+from edgespec.runtime.text.contract import Added, Tokenizer, as_opening, check_unicode, hidden_ids
+from edgespec.runtime.text.description import (
+    TokenizerFile,
+    read_description,
+    rewritten,
+    unreadable,
+)
+from edgespec.runtime.text.spelling import ALPHABET, FALLBACK_BYTE
 
 
-def load_tokenizer(path: str | Path) -> Tokenizer:
+def load_tokenizer(source: str | Path | TokenizerFile) -> Tokenizer:
+    file = OpenFile(Path(source)) if isinstance(source, str | Path) else source
     try:
         import tokenizers
     except ImportError:  # Android has no wheel of it
         from edgespec.runtime.text.fallback import read_tokenizer
 
-        return read_tokenizer(Path(path))
+        return read_tokenizer(file)
+    if b'"piece_normalizer"' in (content := file.read()):  # only version 2.0 has this key
+        content = rewritten(file, read_description(file)).content
     try:
-        return _JsonTokenizer(tokenizers.Tokenizer.from_file(str(path)))
+        return _JsonTokenizer(file, tokenizers.Tokenizer.from_str(content.decode("utf-8-sig")))
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a Rust panic is not an Exception
-        raise EdgespecError(f"cannot read the tokenizer {path}: {error}") from error
-
-
-def check_unicode(text: str) -> None:
-    """Refuses lone surrogates, which is how Python holds bytes that were not UTF-8."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(
-            f"the text is not valid Unicode: it holds the lone surrogate "
-            f"U+{ord(text[error.start]):04X}; was it read in the wrong encoding?"
-        ) from None
-
-
-def first_difference(ours: Tokenizer, theirs: Tokenizer) -> int | None:
-    """The first id that the two spell differently. Padding, which spells nothing, is no matter."""
-    pairs = (
-        (ours.token_bytes(id), theirs.token_bytes(id)) for id in range(min(ours.size, theirs.size))
-    )
-    return next((id for id, (a, b) in enumerate(pairs) if a and b and a != b), None)
-
-
-def as_opening(piece: bytes, decoded_alone: str) -> bytes:
-    """A token's bytes at the start of a text, where SentencePiece drops the leading space."""
-    spaces = len(piece) - len(piece.lstrip(b" "))
-    kept = len(decoded_alone) - len(decoded_alone.lstrip(" "))
-    return piece[max(spaces - kept, 0) :]
+        raise unreadable(file, error) from error
 
 
 class _JsonTokenizer:
-    def __init__(self, loaded: Any) -> None:
+    def __init__(self, file: TokenizerFile, loaded: Any) -> None:
+        self._aliases = Aliases(file, load_tokenizer)
         decoder = b"" if loaded.decoder is None else loaded.decoder.__getstate__()
         self._byte_level = b'"ByteLevel"' in decoder
         self._byte_fallback = b'"ByteFallback"' in decoder
@@ -83,11 +50,9 @@ class _JsonTokenizer:
             loaded.no_padding()
             self._library = loaded
             added = loaded.get_added_tokens_decoder()
-        self._added: dict[int, str] = {id: token.content for id, token in added.items()}
+        self.added = {id: Added(token.content, token.special) for id, token in added.items()}
+        self.special_ids = hidden_ids(self.added)
         self._pieces: dict[int, bytes] = {}
-        self.special_ids = frozenset(
-            id for id, token in added.items() if token.special and token.content not in TOOL_TAGS
-        )
         self.size: int = max(self._library.get_vocab_size(False), max(added, default=-1) + 1)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -96,6 +61,9 @@ class _JsonTokenizer:
             return list(self._library.encode(text, add_special_tokens=add_special_tokens).ids)
         except Exception as error:  # the library raises plain Exception
             raise EdgespecError(f"the tokenizer cannot encode this text: {error}") from error
+
+    def encode_parts(self, parts: Sequence[str | int], controls: frozenset[int]) -> list[int]:
+        return self._aliases.encode(self, parts, controls)
 
     def decode(self, ids: Sequence[int]) -> str:
         shown = [int(id) for id in ids if id not in self.special_ids and self.token_bytes(id)]
@@ -117,7 +85,7 @@ class _JsonTokenizer:
         name: str | None = self._library.id_to_token(id)
         if name is None:
             return b""
-        if id in self.special_ids or (self._byte_level and id in self._added):
+        if id in self.special_ids or (self._byte_level and id in self.added):
             return name.encode()
         if self._byte_level and all(letter in ALPHABET for letter in name):
             return bytes(ALPHABET[letter] for letter in name)

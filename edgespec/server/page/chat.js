@@ -7,6 +7,13 @@ const input = byId("prompt");
 let messages = [];
 let running = null; // the AbortController of the answer under way
 
+// A server that made its own key puts it in the address that it shows.
+const givenKey = /^#key=([!-~]+)$/.exec(location.hash);
+if (givenKey) {
+  sessionStorage.setItem("key", givenKey[1]);
+  history.replaceState(null, "", location.pathname);
+}
+
 async function call(path, options = {}) {
   const key = sessionStorage.getItem("key");
   const headers = { "Content-Type": "application/json" };

@@ -1,10 +1,9 @@
 import pytest
-from tiny_models import write_tiny_checkpoint
+from tiny_models import quick_recipe, write_tiny_checkpoint
 
 from edgespec.export.checkpoint import open_checkpoint
 from edgespec.export.gguf_model import write_gguf
 from edgespec.export.pipeline import export_gguf
-from edgespec.export.recipe import Recipe
 
 
 @pytest.fixture(scope="session")
@@ -20,8 +19,8 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def recipe(source, few_prompts):
-    return Recipe(str(source), str(source), trim_vocab=200, calibration=few_prompts)
+def recipe(source):
+    return quick_recipe(source, source, trim_vocab=200)
 
 
 @pytest.fixture(scope="session")

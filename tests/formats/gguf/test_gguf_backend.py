@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from backend_checks import TOKENS, assert_greedy, check_guessing, check_random_trees, feed
+from commands import command
 from scripted import make_guessing_cheap
 from tiny_models import write_bundle
 
@@ -52,7 +53,10 @@ def test_guessing_changes_no_token(model, reference):
 
 def test_an_answer_fills_the_context_exactly(float_file):
     with make_guessing_cheap(edgespec.load(float_file, context=40)) as model:
-        assert len(model.generate(TOKENS[:10] * 2, raw=True, max_tokens=99).tokens) == 20
+        result = model.generate(
+            TOKENS[:10] * 2, raw=True, max_tokens=99, speculate="suffix,recycle"
+        )
+        assert len(result.tokens) == 20
 
 
 def test_text_is_read_and_written_as_by_the_bundle(model, reference):
@@ -133,3 +137,13 @@ def test_layers_are_offloaded_as_asked(llama, float_file, monkeypatch):
     for provider, layers in ((None, 0), ("gpu", -1), ("gpu:layers=1", 1)):
         edgespec.load(float_file, provider=provider).close()
         assert asked[-1] == layers
+
+
+def test_a_header_that_makes_llama_cpp_abort_is_an_error(llama, float_file, tmp_path):
+    whole = float_file.read_bytes()
+    place = whole.index(b"rms_epsilon") + len("rms_epsilon") + 4
+    (tmp_path / "model.gguf").write_bytes(
+        whole[:place] + np.float32(-1).tobytes() + whole[place + 4 :]
+    )
+    status, _, log = command("run", tmp_path / "model.gguf", "Hi")
+    assert status == 1 and "llama.cpp crashes on it" in log

@@ -79,7 +79,7 @@ def test_the_commands_export_inspect_and_run(llama, source, few_prompts, tmp_pat
     command("export", source, "--format", "gguf", "--calibration", few_prompts, "-o", folder)
     assert "mostly int4" in command("inspect", folder).stdout
     stderr = command("run", folder / "target.gguf", "Hi", "--max-tokens", 9).stderr
-    assert stderr.startswith("9 tokens") and stderr.endswith("gguf backend\n")
+    assert "\n9 tokens" in stderr and stderr.endswith("gguf backend\n")
     with pytest.raises(EdgespecError, match="pass --force"):
         export_gguf(Recipe(str(source)), folder)
 

@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import pytest
 from backend_checks import TOKENS
-from tiny_models import write_bundle, write_tiny_checkpoint
+from tiny_models import quick_recipe, write_bundle, write_tiny_checkpoint
 from tiny_tokenizers import write_sentencepiece
 from tokenizers import Tokenizer
 
@@ -61,11 +61,11 @@ def test_a_file_reads_back_as_the_checkpoint_that_it_came_from(family, overrides
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q4_K_M"])
-def test_a_quantised_file_comes_over_exactly_or_with_its_loss(llama, kind, few_prompts, tmp_path):
+def test_a_quantised_file_comes_over_exactly_or_with_its_loss(llama, kind, tmp_path):
     write_tiny_checkpoint(tmp_path, hidden_size=256, intermediate_size=256)
     write_gguf(open_checkpoint(str(tmp_path)), tmp_path / "model.gguf")
     path = quantised(llama, tmp_path / "model.gguf", kind)
-    bundle = export_bundle(Recipe(str(path), calibration=few_prompts), tmp_path / "bundle")
+    bundle = export_bundle(quick_recipe(path), tmp_path / "bundle")
     source, target = open_source(str(path)), bundle.manifest.target
     for name in (name for name in target.tensors if len(source.shape(name)) == 2):
         same = np.array_equal(
@@ -73,13 +73,16 @@ def test_a_quantised_file_comes_over_exactly_or_with_its_loss(llama, kind, few_p
         )
         assert same == (source.quantized_as(name)[0] in ("Q4_0", "Q8_0")), name
     report = bundle.manifest.settings["conversion"]
-    assert ("Q4_K converted to int4" if kind == "Q4_K_M" else f"{kind} exactly") in report
+    assert ("Q4_K converted to int8" if kind == "Q4_K_M" else f"{kind} exactly") in report
     assert ("KL" in report) == (kind != "Q8_0")  # a Q4_0 file's head is Q6_K
     with edgespec.load(bundle.folder) as ours, edgespec.load(path) as theirs:
         assert ours.backend == "native"
         assert ours.codec.encode_prompt("Hi  you") == theirs.codec.encode_prompt("Hi  you")
         found, expected = ours.logits(TOKENS[:40]), theirs.logits(TOKENS[:40])
-    assert (found - expected).std() < (0.35 if kind == "Q4_K_M" else 0.05) * expected.std()
+    assert (found - expected).std() < (0.1 if kind == "Q4_K_M" else 0.05) * expected.std()
+    if kind == "Q4_K_M":
+        asked = export_bundle(Recipe(str(path), weights="int4"), tmp_path / "smaller")
+        assert "Q4_K converted to int4" in asked.manifest.settings["conversion"]
 
 
 def test_a_sentencepiece_tokenizer_goes_there_and_back(llama, tmp_path):
@@ -88,7 +91,8 @@ def test_a_sentencepiece_tokenizer_goes_there_and_back(llama, tmp_path):
     (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
     write_gguf(open_checkpoint(str(folder)), path := tmp_path / "model.gguf")
     original, rebuilt = (
-        Tokenizer.from_file(str(open_source(str(each)).tokenizer_file)) for each in (folder, path)
+        Tokenizer.from_buffer(open_source(str(each)).tokenizer_file.read())
+        for each in (folder, path)
     )
     stock, chance = LlamaTokenizer(path), random.Random(0)
     for _ in range(200):

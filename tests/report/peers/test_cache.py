@@ -36,4 +36,4 @@ def test_the_first_of_two_simultaneous_conversions_is_kept(tmp_path, checkpoint)
         converted(tmp_path, checkpoint, "int4", "v1", lambda other: (other / "quick").touch())
 
     folder = converted(tmp_path, checkpoint, "int4", "v1", convert)
-    assert [path.name for path in folder.iterdir()] == ["quick"]
+    assert [path.name for path in folder.glob("[!.]*")] == ["quick"]

@@ -153,7 +153,7 @@ def test_an_unknown_peer_lists_the_known_ones(setup):
 def test_every_kind_of_speculation_saves_passes_on_a_real_model(name, tmp_path):
     source = "HuggingFaceTB/SmolLM2-135M-Instruct"
     checkpoint = open_checkpoint(source)
-    tokenizer = Tokenizer.from_file(str(checkpoint.tokenizer_file))
+    tokenizer = Tokenizer.from_buffer(checkpoint.tokenizer_file.read())
     text = "The keeper climbed the stairs at dusk, lit the lamp and watched the boats come home."
     prompt = tokenizer.encode(f"{text}\n{text}\nThe keeper").ids
     setup = PeerSetup(source, source, "int4", 2, 128, checkpoint.stop_tokens, tmp_path)

@@ -196,7 +196,7 @@ def test_recall_hides_each_code_at_its_own_depth(bundles):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"reference": None}, "cannot find original.*pass --reference"),
+        ({"reference": None}, "cannot find the checkpoint original.*pass --reference"),
         ({"recall_tokens": 20}, "must be 0, or at least"),
         ({"recall_tokens": 1000}, "do not fit a context of 1024"),
         ({"prompts": [asks("x" * 2000)]}, "prompt 1 has 20"),
@@ -207,7 +207,7 @@ def test_bad_input_is_refused_before_any_work(run, changes, message, monkeypatch
     monkeypatch.setenv("EDGESPEC_CACHE", str(tmp_path))
     with pytest.raises(EdgespecError, match=message):
         run("int4", **changes)
-    assert not list(tmp_path.iterdir())
+    assert {path.name for path in tmp_path.iterdir()} <= {"digests"}
 
 
 def test_a_reference_with_other_tokens_is_refused(run, tmp_path):

@@ -5,6 +5,7 @@ import onnx
 import pytest
 from backend_checks import TOKENS, assert_greedy, check_random_trees
 from scripted import script
+from tiny_models import quick_recipe
 
 import edgespec
 from edgespec.errors import UsageError
@@ -17,17 +18,15 @@ ROWS = (1, 4, 16)
 
 
 @pytest.fixture(scope="module")
-def bundle(tiny_source, few_prompts, tmp_path_factory):
+def bundle(tiny_source, tmp_path_factory):
     source = str(tiny_source)
-    recipe = Recipe(
-        source, source, "f16", calibration=few_prompts, fixed_rows=ROWS, fixed_context=90
-    )
+    recipe = quick_recipe(source, source, weights="f16", fixed_rows=ROWS, fixed_context=90)
     return export_bundle(recipe, tmp_path_factory.mktemp("bundles") / "fixed")
 
 
 @pytest.fixture
 def model(bundle, monkeypatch):
-    monkeypatch.setattr(onnx_backend, "choose_graph", lambda model, provider: "fixed")
+    monkeypatch.setattr(onnx_backend, "choose_graph", lambda *_: "fixed")
     with edgespec.load(bundle.folder, backend="onnx") as model:
         yield model
 

@@ -11,11 +11,11 @@ import tiny_models
 from backend_checks import TOKENS, assert_greedy, check_guessing
 from safetensors.numpy import load_file, save_file
 from scripted import make_guessing_cheap
+from tiny_models import quick_recipe
 
 import edgespec
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.pipeline import export_bundle
-from edgespec.export.recipe import Recipe
 from edgespec.runtime.backends.onnx import OnnxBackend
 from edgespec.runtime.backends.onnx_agreement import check_agreement
 from edgespec.runtime.backends.onnx_providers import CPU, available_providers, find_provider
@@ -145,10 +145,10 @@ def test_a_gpu_provider_keeps_the_cache_on_its_device(bundle, provider):
     assert "cpu" not in {entries.device_name() for entries in backend._running.entries}
 
 
-def test_an_npu_provider_runs_the_fixed_graphs(provider, tiny_source, few_prompts, tmp_path):
+def test_an_npu_provider_runs_the_fixed_graphs(provider, tiny_source, tmp_path):
     if find_provider(provider).device:
         pytest.skip(f"{provider} takes any shape")
-    recipe = Recipe(str(tiny_source), calibration=few_prompts, fixed_rows=(1, 8), fixed_context=64)
+    recipe = quick_recipe(tiny_source, fixed_rows=(1, 8), fixed_context=64)
     folder = export_bundle(recipe, tmp_path / "fixed").folder
     with edgespec.load(folder, provider=provider) as model, edgespec.load(folder) as reference:
         assert (model._parts.target.backend.graph, model.context) == ("fixed", 64)

@@ -1,8 +1,7 @@
 import pytest
-from tiny_models import write_tiny_checkpoint
+from tiny_models import quick_recipe, write_tiny_checkpoint
 
 from edgespec.export.pipeline import export_bundle
-from edgespec.export.recipe import Recipe
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +14,6 @@ def deep_source(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def adapted(tmp_path_factory, deep_source, few_prompts):
-    recipe = Recipe(str(deep_source), weights="f16", calibration=few_prompts, lora_drop=True)
+def adapted(tmp_path_factory, deep_source):
+    recipe = quick_recipe(deep_source, weights="f16", lora_drop=True)
     return export_bundle(recipe, tmp_path_factory.mktemp("bundles") / "adapted")

@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from fuzz_bundle import outcomes
+from fuzzers.bundles import outcomes
 from scripted import FixedCosts, make_guessing_cheap, script
 from tiny_models import write_bundle
 

@@ -43,8 +43,10 @@ def test_strings_and_parts_become_messages(make_codec):
 def test_tools_are_never_silently_dropped(make_codec):
     with pytest.raises(UsageError, match="does not support tools"):
         make_codec().encode_prompt("hi", tools=TOOLS)
-    codec = make_codec("{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}")
-    assert codec.tokenizer.decode(codec.encode_prompt("hi", tools=TOOLS)) == "add"
+    codec = make_codec(
+        "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{{ messages[0].content }}"
+    )
+    assert codec.tokenizer.decode(codec.encode_prompt("hi", tools=TOOLS)) == "addhi"
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, proces
 from tokenizers import decoders as de
 from tokenizers import pre_tokenizers as pre
 
+from edgespec.bundle.integrity import OpenFile
 from edgespec.errors import EdgespecError
 from edgespec.prompts import builtin_prompts
 from edgespec.runtime.text.fallback import read_tokenizer
@@ -115,7 +116,7 @@ def trained(request, tmp_path_factory):
 
 
 def assert_same(path, texts):
-    ours, theirs, rng = read_tokenizer(path), load_tokenizer(path), random.Random(2)
+    ours, theirs, rng = read_tokenizer(OpenFile(Path(path))), load_tokenizer(path), random.Random(2)
     assert type(ours) is not type(theirs)
     assert (ours.size, ours.special_ids) == (theirs.size, theirs.special_ids)
     for id in range(-1, ours.size + 2):
@@ -141,7 +142,7 @@ def test_smollm2_ids_and_text_equal_those_of_the_package():
 
 
 def test_a_long_word_takes_no_quadratic_time(trained):
-    ours, theirs = read_tokenizer(trained), load_tokenizer(trained)
+    ours, theirs = read_tokenizer(OpenFile(Path(trained))), load_tokenizer(trained)
     text = "a" * 40_000 + " " * 20_000 + "<" * 10_000
     started = time.process_time()
     ids = ours.encode(text, False)
@@ -174,5 +175,5 @@ def split(pattern, **settings):
 )
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, stages, name):
     with pytest.raises(EdgespecError, match="pip install tokenizers") as refusal:
-        read_tokenizer(write_byte_level(tmp_path, **stages))
+        read_tokenizer(OpenFile(Path(write_byte_level(tmp_path, **stages))))
     assert name in str(refusal.value)

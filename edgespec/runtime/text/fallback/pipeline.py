@@ -1,37 +1,34 @@
 """Joins the stages of a tokenizer.json: added tokens, normalizer, words, merges, frame."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from edgespec.errors import EdgespecError
+from edgespec.runtime.text.aliases import Aliases
+from edgespec.runtime.text.contract import Added, Tokenizer, check_unicode, hidden_ids
+from edgespec.runtime.text.description import MALFORMED, TokenizerFile, read_description, unreadable
 from edgespec.runtime.text.fallback.added import AddedTokens
 from edgespec.runtime.text.fallback.bpe import BytePairs
 from edgespec.runtime.text.fallback.components import Component, Unsupported, flatten
 from edgespec.runtime.text.fallback.decoder import Decoder
 from edgespec.runtime.text.fallback.normalizers import read_normalizer
 from edgespec.runtime.text.fallback.words import read_splitter
-from edgespec.runtime.text.spelling import TOOL_TAGS
-from edgespec.runtime.text.tokenizer import Tokenizer, check_unicode
-
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, re.error)
 
 
-def read_tokenizer(path: Path) -> Tokenizer:
+def read_tokenizer(file: TokenizerFile) -> Tokenizer:
     try:
-        return _Pipeline(json.loads(path.read_bytes()))
+        return _Pipeline(file)
     except Unsupported as error:
         raise EdgespecError(
-            f"{path} uses {error}, which needs the tokenizers package: pip install tokenizers"
+            f"{file.path} uses {error}, which needs the tokenizers package: pip install tokenizers"
         ) from error
-    except (OSError, *_MALFORMED) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise EdgespecError(f"cannot read the tokenizer {path}: {cause:.200}") from error
+    except (*MALFORMED, re.error) as error:
+        raise unreadable(file, error) from error
 
 
 class _Pipeline:
-    def __init__(self, stages: Component) -> None:
+    def __init__(self, file: TokenizerFile) -> None:
+        stages, self._aliases = read_description(file), Aliases(file, read_tokenizer)
         self._pairs = BytePairs(stages["model"])
         self._normalize = read_normalizer(stages.get("normalizer"))
         self._split = read_splitter(stages.get("pre_tokenizer"))
@@ -45,9 +42,8 @@ class _Pipeline:
         self._added |= {token["id"]: text for text, token in normalized.items()}
         self._names = {id: name for name, id in self._pairs.vocabulary.items()} | self._added
         self.size = max(self._names) + 1
-        self.special_ids = frozenset(
-            token["id"] for token in added if token["special"] and token["content"] not in TOOL_TAGS
-        )
+        self.added = {token["id"]: Added(token["content"], token["special"]) for token in added}
+        self.special_ids = hidden_ids(self.added)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         check_unicode(text)
@@ -59,6 +55,9 @@ class _Pipeline:
                 for word in self._split(part, place == 0):
                     ids += self._pairs.encode(word)
         return self._prefix + ids + self._suffix if add_special_tokens else ids
+
+    def encode_parts(self, parts: Sequence[str | int], controls: frozenset[int]) -> list[int]:
+        return self._aliases.encode(self, parts, controls)
 
     def decode(self, ids: Sequence[int]) -> str:
         spelt = (self.token_bytes(id) for id in ids if id not in self.special_ids)

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 
 from edgespec.runtime.text.fallback.components import Component, Unsupported, flatten
 from edgespec.runtime.text.fallback.patterns import compile_pattern, read_pattern
-from edgespec.runtime.text.spelling import ALPHABET
+from edgespec.runtime.text.spelling import ALPHABET, GPT2_WORDS
 
 Splitter = Callable[[str, bool], list[str]]  # the flag: whether this text opens the document
 
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LETTER_OF_BYTE = {byte: letter for letter, byte in ALPHABET.items()}
 
 
@@ -53,7 +52,7 @@ def _read_step(step: Component) -> Splitter:
 
 
 def _byte_level(step: Component) -> Splitter:
-    words = _isolating(compile_pattern(_GPT2_WORDS)) if step.get("use_regex", True) else None
+    words = _isolating(compile_pattern(GPT2_WORDS)) if step.get("use_regex", True) else None
     spaced = step["add_prefix_space"]
 
     def split(text: str, opens: bool) -> list[str]:

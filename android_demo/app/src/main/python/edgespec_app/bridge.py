@@ -113,7 +113,8 @@ class Bridge:
         model = self._loaded()
         self._phone.showStatus("Answering")
         result = self.conversation.ask(model, text, speculate, self._phone.appendChat)
-        return f"{len(result.tokens)} tokens, {result.stats.accepted} of them guessed."
+        cut = " The answer was cut short." if result.finish_reason == "length" else ""
+        return f"{len(result.tokens)} tokens, {result.stats.accepted} of them guessed.{cut}"
 
     def _compare(self) -> str:
         model = self._loaded()

@@ -4,8 +4,7 @@ import threading
 from collections.abc import Callable
 
 from edgespec import EdgespecError, Model, Result
-
-Messages = list[dict[str, str]]
+from edgespec.runtime.text.history import Messages, latest_turns
 
 
 class Conversation:
@@ -56,6 +55,4 @@ class Conversation:
     def _fitting(self, model: Model, messages: Messages) -> Messages:
         """Without the oldest exchanges, where they leave no room for an answer."""
         room = model.context - min(self._max_tokens, model.context // 2)
-        while len(messages) > 1 and len(model.codec.encode_prompt(messages)) > room:
-            messages = messages[2:]
-        return messages
+        return latest_turns(model.codec, [], messages, room)

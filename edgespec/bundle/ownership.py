@@ -1,0 +1,60 @@
+"""Tells the files that an export wrote from a user's own, which --force must never remove."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from edgespec.bundle import gguf_keys as keys
+from edgespec.bundle.gguf_header import read_header
+from edgespec.bundle.integrity import file_digest
+from edgespec.bundle.manifest import MANIFEST_NAME
+from edgespec.bundle.reading import read_manifest
+from edgespec.errors import EdgespecError
+
+_NEVER_EDITED = (".data", ".onnx", ".bin")  # a change in these is damage, and not someone's work
+
+
+def is_licence(name: str) -> bool:
+    """With the model card, which is often alone in stating the licence."""
+    starts = ("LICENSE", "LICENCE", "NOTICE", "USE_POLICY")
+    return name == "README.md" or ("/" not in name and name.upper().startswith(starts))
+
+
+def foreign_files(folder: Path) -> Iterator[str]:
+    """The names of all in the folder that no export wrote, or that was edited since."""
+    written: set[str] = set()
+    for listed in (_of_bundle, _of_gguf):
+        with contextlib.suppress(EdgespecError, OSError):
+            written |= listed(folder)
+    parents = {str(parent) for name in written for parent in PurePosixPath(name).parents}
+    for root, folders, files in os.walk(folder, onerror=_raise):
+        for entry in sorted([*folders, *files]):
+            name = (path := Path(root, entry)).relative_to(folder).as_posix()
+            if path.is_symlink() or name not in (parents if entry in folders else written):
+                yield name
+
+
+def _of_bundle(folder: Path) -> set[str]:
+    def is_ours(name: str, sha256: str) -> bool:
+        path = folder / name
+        return name.endswith(_NEVER_EDITED) or not path.is_file() or file_digest(path) == sha256
+
+    files = read_manifest(folder).files
+    return {MANIFEST_NAME, *(name for name in files if is_ours(name, files[name].sha256))}
+
+
+def _of_gguf(folder: Path) -> set[str]:
+    target = read_header(folder / keys.TARGET_NAME)
+    if not target.is_as_exported:
+        return set()
+    written = {keys.TARGET_NAME, target.get(keys.TABLES, str, "")}
+    for name in (target.get(key, str, "") for key in (keys.DRAFT, keys.TRIMMED_DRAFT)):
+        if (folder / name).is_file() and read_header(folder / name).is_as_exported:
+            written.add(name)
+    licences = (path for role in ("target", "draft") for path in folder.glob(f"licences/{role}/*"))
+    return written | {p.relative_to(folder).as_posix() for p in licences if is_licence(p.name)}
+
+
+def _raise(error: OSError) -> None:
+    raise error

@@ -1,0 +1,122 @@
+"""Exports that `load` makes on first use, and keeps in the cache."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from edgespec.bundle.kinds import Name, gguf_path, hub_id
+from edgespec.bundle.manifest import Bundle
+from edgespec.bundle.reading import open_bundle, verified
+from edgespec.bundle.writing import staged_folder
+from edgespec.cache import (
+    Shelf,
+    blaming_the_cache,
+    cache_folder,
+    entry_name,
+    file_states,
+    shelf,
+    short_hash,
+)
+from edgespec.errors import EdgespecError
+from edgespec.export.progress import Progress
+from edgespec.export.recipe import EXPORTER_VERSION, Recipe
+
+if TYPE_CHECKING:
+    from edgespec.export.checkpoint import Checkpoint
+
+Opened = TypeVar("Opened")
+
+_log = logging.getLogger("edgespec")
+
+
+class CachedExport:
+    """Of a target, or a target and its draft. A changed source is exported again."""
+
+    def __init__(self, sources: Sequence[Name], progress: Progress) -> None:
+        self._sources, self._progress = sources, progress
+        self._checkpoints: list[Checkpoint] = []
+
+    def bundle(self) -> Bundle:
+        return self._entry("bundles", lambda at: verified(open_bundle(at)), self._fill_bundle)
+
+    def gguf(self, open_: Callable[[Path], Opened]) -> Opened:
+        return self._entry("gguf", open_, self._fill_gguf)
+
+    @property
+    def _models(self) -> "tuple[Checkpoint, Checkpoint | None]":
+        return self._checkpoints[0], next(iter(self._checkpoints[1:]), None)
+
+    def _entry(
+        self, name: Shelf, open_: Callable[[Path], Opened], fill: Callable[[Path], None]
+    ) -> Opened:
+        places = [hub_id(source) or str(_local(source)) for source in self._sources]
+        prefix = entry_name(places[0], places[1:], EXPORTER_VERSION)
+        if not self._checkpoints:
+            pattern = "-".join([prefix, *map(_version, self._sources)])
+            for folder in (cache_folder() / name).glob(pattern):
+                with contextlib.suppress(EdgespecError):  # damaged: export it again
+                    return open_(folder)
+        try:
+            from edgespec.export.resuming import exclusive
+            from edgespec.export.sources import open_source
+
+            self._checkpoints = self._checkpoints or list(map(open_source, self._sources))
+            versions = map(_version, self._sources, self._checkpoints)
+            folder = shelf(name) / "-".join([prefix, *versions])
+            with exclusive(f"{name}-{prefix}"), blaming_the_cache():
+                with contextlib.suppress(EdgespecError):  # another first run has just finished
+                    return open_(folder)
+                shutil.rmtree(folder, ignore_errors=True)
+                with staged_folder(folder, force=False) as staged:
+                    fill(staged)
+                for older in set(folder.parent.glob(f"{prefix}-*")) - {folder}:
+                    shutil.rmtree(older, ignore_errors=True)
+                return open_(folder)
+        except ImportError as error:
+            raise EdgespecError(
+                f"{places[0]} is not a bundle, and exporting it needs the package {error.name}"
+            ) from error
+
+    def _fill_bundle(self, folder: Path) -> None:
+        from edgespec.export.pipeline import Export
+
+        target, draft = self._models
+        export = Export(
+            Recipe(target.name, draft.name if draft else None), target, draft, self._progress
+        )
+        if draft:
+            alone = CachedExport(self._sources[:1], self._progress)
+            alone._checkpoints = [target]
+            export.extend(alone.bundle(), folder)
+        elif note := export.fill(folder, keeps_answers=True).manifest.settings.get("conversion"):
+            _log.warning("%s: %s", self._sources[0], note)
+
+    def _fill_gguf(self, folder: Path) -> None:
+        from edgespec.export.gguf_folder import write_gguf_folder
+        from edgespec.export.gguf_model import check_writable
+
+        for checkpoint in self._checkpoints:
+            check_writable(checkpoint)
+        write_gguf_folder(self.bundle(), *self._models, None, folder, self._progress)
+
+
+def _local(source: Name) -> Path:
+    try:
+        return (gguf_path(source) or Path(source)).expanduser().resolve()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise EdgespecError(f"cannot open {source!s:.200}: {error}") from error
+
+
+def _version(source: Name, opened: "Checkpoint | None" = None) -> str:
+    """A hash of the source's revision or files. With no network, a pattern for any revision."""
+    if not (name := hub_id(source)):
+        with contextlib.suppress(OSError):  # opening it will say what is wrong
+            return short_hash(file_states(_local(source)))
+        return "absent"
+    from edgespec.export.hub import latest_revision
+
+    revision = opened.folder.name if opened else latest_revision(name)  # the hub's cache names it
+    return short_hash(revision) if revision else "*"

@@ -1,0 +1,81 @@
+"""A GGUF file's ids and end tokens are llama.cpp's, in both directions."""
+
+import json
+
+import pytest
+from tiny_models import edit_json, write_tiny_checkpoint
+from tiny_tokenizers import write_byte_level, write_sentencepiece
+
+from edgespec.errors import EdgespecError
+from edgespec.export import gguf_model
+from edgespec.export.checkpoint import open_checkpoint
+from edgespec.export.sources import open_source
+from edgespec.runtime.text.tokenizer import load_tokenizer
+
+PHI = ["<unk>", "<|endoftext|>", "<|user|>", "<|end|>"]
+TEMPLATE = "{% for m in messages %}<|user|>\n{{ m.content }}<|end|>\n{% endfor %}"
+TEXT = "<|user|>\nab a<|end|>\n<|endoftext|> a"
+
+
+def checkpoint(folder, write, markers, stripping=(), **stages):
+    write_tiny_checkpoint(folder, eos_token_id=1)
+    (folder / "generation_config.json").unlink()
+    write(folder).replace(path := folder / "tokenizer.json")
+    saved = json.loads(path.read_text())
+    added, first = saved["added_tokens"], len(saved["model"]["vocab"])
+    added += [added[0] | {"id": id, "content": text} for id, text in enumerate(markers, first)]
+    added = [token | {"rstrip": token["content"] in stripping} for token in added]
+    edit_json(path, added_tokens=added, **stages)
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return open_checkpoint(str(folder))
+
+
+def stock(path):
+    from edgespec.runtime.text.llama_tokenizer import LlamaTokenizer
+
+    return LlamaTokenizer(path)
+
+
+@pytest.mark.parametrize("strips", [True, False])
+@pytest.mark.parametrize("name", ["Phi-3-mini", "my-model"])
+def test_markers_strip_spaces_as_in_the_checkpoint(llama, tmp_path, name, strips):
+    source = checkpoint(tmp_path / name, write_sentencepiece, PHI, PHI[2:] * strips)
+    gguf_model.write_gguf(source, path := tmp_path / "model.gguf")
+    expected = load_tokenizer(source.tokenizer_file).encode(TEXT, False)
+    assert stock(path).encode(TEXT, False) == expected
+    assert load_tokenizer(open_source(str(path)).tokenizer_file).encode(TEXT, False) == expected
+
+
+def test_a_space_that_only_opens_a_text_is_refused(tmp_path):
+    first = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+    source = checkpoint(tmp_path, write_sentencepiece, PHI, normalizer=None, pre_tokenizer=first)
+    with pytest.raises(EdgespecError, match="Metaspace"):
+        gguf_model.check_writable(source)
+
+
+def test_every_end_token_of_llama_cpps_is_kept(llama, tmp_path):
+    markers = [
+        *PHI,
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|end_of_text|>",
+        "<|fim_pad|>",
+        "<|file_sep|>",
+        "<|x|>",
+    ]
+    gguf_model.write_gguf(
+        checkpoint(tmp_path, write_byte_level, markers), path := tmp_path / "m.gguf"
+    )
+    assert sorted(open_source(str(path)).stop_tokens) == stock(path).stop_tokens
+    assert len(stock(path).stop_tokens) == 8
+
+
+def test_more_end_tokens_than_llama_cpp_has_keys_for_are_kept(llama, tmp_path):
+    import edgespec
+
+    folder = write_tiny_checkpoint(tmp_path / "model", eos_token_id=[2, 0, 50, 60, 70])
+    gguf_model.write_gguf(open_checkpoint(str(folder)), path := tmp_path / "model.gguf")
+    assert set(open_source(str(path)).stop_tokens) == {0, 2, 50, 60, 70}
+    with edgespec.load(path) as model:
+        assert set(model.codec.stop_tokens) == {0, 2, 50, 60, 70}

@@ -1,0 +1,78 @@
+"""Damages a GGUF file's header, then imports it, and runs it on llama.cpp if that is installed."""
+
+import importlib.util
+import random
+import struct
+import tempfile
+from pathlib import Path
+
+from tiny_models import write_tiny_checkpoint
+
+import edgespec
+from edgespec.bundle.gguf_header import read_header
+from edgespec.bundle.manifest import Manifest
+from edgespec.bundle.writing import write_manifest
+from edgespec.export.checkpoint import open_checkpoint
+from edgespec.export.gguf_model import write_gguf
+from edgespec.export.model_writer import copy_text, write_model
+from edgespec.export.sources import open_source
+from fuzzers.mutating import scrambled
+
+ODD = [struct.pack("<I", n) for n in (0, 1, 2, 3, 8, 9, 33, 319, 320, 4096, 2**31 - 1, 2**32 - 1)]
+ODD += [struct.pack("<f", x) for x in (-1, 1e-40, 1e38, float("nan"))]
+
+
+def outcomes(_, seed):
+    chance = random.Random(seed)
+    with tempfile.TemporaryDirectory() as scratch:
+        path, bundle = Path(scratch) / "model.gguf", Path(scratch) / "out"
+        bundle.mkdir()
+        files = [sound_file(path, family) for family in ("llama3", "gemma3")]
+        openers = [lambda: imported(path, bundle)]
+        if importlib.util.find_spec("llama_cpp"):
+            openers.append(lambda: path)
+        while True:
+            path.write_bytes(damaged(*chance.choice(files), chance))
+            for opener in openers[: 1 + (chance.random() < 0.15)]:  # llama.cpp takes a second
+                try:
+                    with edgespec.load(opener(), threads=1) as model:
+                        model.generate("Hi <|im_end|>", max_tokens=3)
+                except edgespec.EdgespecError:
+                    yield "refused"
+                else:
+                    yield "ran"
+
+
+def sound_file(path, family):
+    """Its bytes, where its header ends, and where each name in the header ends."""
+    write_gguf(
+        open_checkpoint(
+            str(
+                write_tiny_checkpoint(
+                    path.parent / family,
+                    family=family,
+                    query_pre_attn_scalar=32 if family == "gemma3" else None,
+                )
+            )
+        ),
+        path,
+    )
+    header, whole = read_header(path), path.read_bytes()
+    names = [name.encode() for name in (*header.metadata, *header.metadata, *header.tensors)]
+    end = min(tensor.offset for tensor in header.tensors.values())
+    return whole, end, [whole.index(name) + len(name) for name in names]
+
+
+def damaged(whole, end, fields, chance):
+    if (kind := chance.random()) < 0.3:
+        return scrambled(whole[:end], chance) + whole[end:]
+    if kind < 0.35:
+        return whole[: chance.randrange(len(whole))]
+    place = chance.choice(fields) + chance.choice((4, 4, 4, 0, -4, 8, 12, 16, 20))
+    return whole[:place] + chance.choice(ODD) + whole[place + 4 :]
+
+
+def imported(path, folder):
+    checkpoint = open_source(str(path))
+    target = write_model(checkpoint, folder, "target", "int4")
+    return write_manifest(folder, Manifest(target, copy_text(checkpoint, folder))).folder
