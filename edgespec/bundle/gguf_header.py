@@ -55,6 +55,12 @@ class GgufHeader:
         return ids
 
     @property
+    def files(self) -> dict[str, str]:
+        """The hashes of the tables and licences that were exported with it, by name."""
+        entries = (str(entry).partition(" ") for entry in self.get(keys.FILES, list, []))
+        return {name: sha256 for sha256, _, name in entries}
+
+    @property
     def is_as_exported(self) -> bool:
         """llama.cpp's quantiser keeps our keys in the files that it makes of ours."""
         seal = self.get(keys.SEAL, str, "")

@@ -1,6 +1,6 @@
 """What edgespec adds to the GGUF files that it writes. `docs/gguf.md` is the reference."""
 
-VERSION = 2  # version 1 has no seal, hash, fingerprint or list of end tokens
+VERSION = 2  # version 1 has no seal, fingerprint, or list of files or end tokens
 TARGET_NAME, DRAFT_NAME, TRIMMED_NAME = "target.gguf", "draft.gguf", "draft-trimmed.gguf"
 
 FORMAT = "edgespec.version"
@@ -9,7 +9,7 @@ FINGERPRINT = "edgespec.fingerprint"
 STOP_TOKENS = "edgespec.stop_tokens"
 # In the target. Files lie in its own folder.
 TABLES = "edgespec.tables"
-TABLES_HASH = "edgespec.tables_sha256"
+FILES = "edgespec.files"  # those that are not GGUF, each as its SHA-256, a space and its name
 DRAFT = "edgespec.draft"
 TRIMMED_DRAFT = "edgespec.trimmed_draft"
 AGREEMENT = "edgespec.draft_agreement"

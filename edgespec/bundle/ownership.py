@@ -12,7 +12,7 @@ from edgespec.bundle.manifest import MANIFEST_NAME
 from edgespec.bundle.reading import read_manifest
 from edgespec.errors import EdgespecError
 
-_NEVER_EDITED = (".data", ".onnx", ".bin")  # a change in these is damage, and not someone's work
+_WEIGHTS = ".data"  # nobody edits these, so a change that does not add to one is damage
 
 
 def is_licence(name: str) -> bool:
@@ -36,24 +36,35 @@ def foreign_files(folder: Path) -> Iterator[str]:
 
 
 def _of_bundle(folder: Path) -> set[str]:
-    def is_ours(name: str, sha256: str) -> bool:
+    written = {MANIFEST_NAME}
+    for name, record in read_manifest(folder).files.items():
         path = folder / name
-        return name.endswith(_NEVER_EDITED) or not path.is_file() or file_digest(path) == sha256
-
-    files = read_manifest(folder).files
-    return {MANIFEST_NAME, *(name for name in files if is_ours(name, files[name].sha256))}
+        damaged = name.endswith(_WEIGHTS) and path.is_file() and path.stat().st_size <= record.size
+        if damaged or _has_digest(path, record.sha256):
+            written.add(name)
+    return written
 
 
 def _of_gguf(folder: Path) -> set[str]:
     target = read_header(folder / keys.TARGET_NAME)
     if not target.is_as_exported:
         return set()
-    written = {keys.TARGET_NAME, target.get(keys.TABLES, str, "")}
+    written = {keys.TARGET_NAME}
     for name in (target.get(key, str, "") for key in (keys.DRAFT, keys.TRIMMED_DRAFT)):
         if (folder / name).is_file() and read_header(folder / name).is_as_exported:
             written.add(name)
+    if keys.FILES in target.metadata:
+        return written | {
+            n for n, sha256 in target.files.items() if _has_digest(folder / n, sha256)
+        }
+    # Version 1 lists no files, so these go by their names.
     licences = (path for role in ("target", "draft") for path in folder.glob(f"licences/{role}/*"))
-    return written | {p.relative_to(folder).as_posix() for p in licences if is_licence(p.name)}
+    written |= {p.relative_to(folder).as_posix() for p in licences if is_licence(p.name)}
+    return written | {target.get(keys.TABLES, str, "")}
+
+
+def _has_digest(path: Path, sha256: str) -> bool:
+    return path.is_file() and file_digest(path) == sha256
 
 
 def _raise(error: OSError) -> None:

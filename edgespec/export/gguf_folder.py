@@ -27,7 +27,10 @@ def write_gguf_folder(
     if learnt := manifest.speculation:
         extra[keys.TABLES] = learnt.tables
         shutil.copyfile(bundle.folder / learnt.tables, folder / learnt.tables)
-        extra[keys.TABLES_HASH] = manifest.files[learnt.tables].sha256
+        copied = [
+            name for name in manifest.files if name == learnt.tables or name.startswith("licences/")
+        ]
+        extra[keys.FILES] = [f"{manifest.files[name].sha256} {name}" for name in copied]
         if learnt.draft_agreement is not None:
             extra[keys.AGREEMENT] = float(learnt.draft_agreement)
     if draft and manifest.draft:

@@ -47,7 +47,7 @@ def _listed_tokens(folder: Path) -> Iterator[dict[str, Any]]:
         for key in ("additional_special_tokens", "extra_special_tokens"):
             more = config.get(key) or []
             named += map(_text_of, more.values() if isinstance(more, dict) else more)
-    yield from ({"content": text, "special": True} for text in named)
+    yield from ({"content": text, "special": True, "named": True} for text in named)
 
 
 def _add_tokens(description: Description, listed: Iterable[dict[str, Any]]) -> None:
@@ -55,7 +55,11 @@ def _add_tokens(description: Description, listed: Iterable[dict[str, Any]]) -> N
     added = {token["content"]: token for token in description.get("added_tokens") or ()}
     size = max([*known.values(), *(token["id"] for token in added.values())]) + 1
     for token in (token for token in listed if token["content"]):
-        if (text := token["content"]) not in added:
+        text = token["content"]
+        # Being named changes no token that is there: a pad token may be a word that answers need.
+        if token.get("named") and (text in added or (text in known and text[0] not in "<[")):
+            continue
+        if text not in added:
             added[text] = {"id": known.get(text, size), "content": text}
             added[text] |= dict.fromkeys(_FLAGS, False) | {"normalized": not token.get("special")}
             size += text not in known

@@ -65,6 +65,13 @@ def starting_on_performance_cpus(threads: int, root: Path = Path("/")) -> Iterat
         yield
 
 
+def memory_bytes() -> float:
+    """All that the device has, where the system tells."""
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def can_start_python() -> bool:
     """Not where Python is embedded, as in an Android app or a frozen program."""
     return Path(sys.executable or "").name.lower().startswith(("python", "pypy"))

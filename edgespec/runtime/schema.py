@@ -30,6 +30,8 @@ _EXACT = 2**53
 _FURTHEST = 2**63 - 1024
 _ONE_SIDED = 10**17  # a bound further out needs one on the other side
 _PROBED_KEYS = 200
+_JOINING = ("allOf", "anyOf", "oneOf")
+_NOTHING: tuple[Any, ...] = (False, {"enum": []})
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 
@@ -40,7 +42,8 @@ def grammar_source(schema: Mapping[str, Any] | str) -> str:
     root = _parsed(schema)
     nodes = _counted(subschemas(root))
     _at_most(len(targets := referred_to(root)), MAX_REFERRED, "different references")
-    nodes |= _counted(chain.from_iterable(map(subschemas, targets)))
+    if not _counted(chain.from_iterable(map(subschemas, targets))).keys() <= nodes.keys():
+        raise UsageError("json_schema has a $ref that points at something other than a schema")
     _at_most(depth_bound(root), MAX_DEPTH, "levels, counted through its references")
     _at_most(sum(len(_keys(node)) for node in nodes.values()), MAX_PROPERTIES, "properties")
     patterns = (members(node, "patternProperties") for node in nodes.values())
@@ -50,17 +53,26 @@ def grammar_source(schema: Mapping[str, Any] | str) -> str:
             f"json_schema's $ref {endless!r:.80} leads only to itself, so no value fits"
         )
     keys = list(dict.fromkeys(key for node in nodes.values() for key in _keys(node)))
+    joined = set(map(id, targets))  # those that may be merged with another schema
+    for node in nodes.values():
+        if branches := [branch for keyword in _JOINING for branch in members(node, keyword)]:
+            joined |= {id(node), *map(id, branches)}
+        joined |= {id(node)} if "$ref" in node else set()
+    spelt = [
+        *keys,
+        *(node.get(keyword) for node in nodes.values() for keyword in ("const", "enum")),
+    ]
     _nudge_exclusive_bounds(nodes.values())
     for node in nodes.values():
         _check_constants(node)
         _check_least_properties(node)
-        _check_patterns(node, keys)
+        _check_patterns(node, keys if id(node) in joined else [])
         _round_bounds_inwards(node)
         _relax_one_of(node)
     # One fixed layout: a small model cannot lose itself in whitespace, and all that lies between
     # two values is forced. It replaces the schema's own options, which can switch checks off.
     layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    if not re.search(r"\\u00[01]", json.dumps(root)):
+    if not re.search(r"(?<!\\)\\u00[01]", json.dumps(spelt)):
         layout["json_allowed_escapes"] = 'nrbtf\\"'  # with \u, a key could be spelt a second time
     try:
         return str(LLMatcher.grammar_from_json_schema(json.dumps(root | {"x-guidance": layout})))
@@ -104,7 +116,7 @@ def _check_constants(node: Schema) -> None:
     while waiting:
         if isinstance(value := waiting.pop(), dict | list):
             waiting += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, int) and abs(value) > _EXACT:
+        elif isinstance(value, int | float) and abs(value) > _EXACT:
             raise UsageError(
                 f"json_schema names the number {value!s:.40}, and those beyond 2^53 cannot be "
                 "written exactly: make it a string"
@@ -121,7 +133,7 @@ def _check_least_properties(node: Schema) -> None:
         )
 
 
-def _check_patterns(node: Schema, all_keys: list[str]) -> None:
+def _check_patterns(node: Schema, joined_keys: list[str]) -> None:
     """After a comma, a closed object needs a key that matches a pattern and is not declared."""
     from llguidance import LLMatcher, LLTokenizer
 
@@ -129,18 +141,19 @@ def _check_patterns(node: Schema, all_keys: list[str]) -> None:
     if (
         not patterns
         or not isinstance(patterns, dict)
-        or node.get("additionalProperties") is not False
+        or node.get("additionalProperties") not in _NOTHING
     ):
         return
-    # Other schemas' keys too, since allOf or anyOf may join them to this one.
-    keys = dict.fromkeys([*_keys(node), *islice(all_keys, _PROBED_KEYS)], 0)
+    keys = dict.fromkeys([*_keys(node), *islice(joined_keys, _PROBED_KEYS)], 0)
     probe: Schema = {"type": "object", "additionalProperties": False, "required": list(keys)}
     probe["properties"] = dict.fromkeys(keys, True)
-    probe["patternProperties"] = dict.fromkeys(patterns, True)
+    probe["patternProperties"] = {
+        pattern: True for pattern, rule in patterns.items() if rule not in _NOTHING
+    }
     layout = {"whitespace_flexible": False, "json_allowed_escapes": 'nrbtf\\"'}
     source = LLMatcher.grammar_from_json_schema(json.dumps(probe | {"x-guidance": layout}))
     matcher = LLMatcher(LLTokenizer("byte"), source, log_level=0)
-    if not keys or matcher.is_error():
+    if not keys or not probe["patternProperties"] or matcher.is_error():
         return
     text = json.dumps(keys, separators=(",", ":"), ensure_ascii=False)[:-1] + ","
     if matcher.consume_tokens(list(text.encode(errors="replace"))):
@@ -182,8 +195,12 @@ def _nudge_exclusive_bounds(nodes: Collection[Schema]) -> None:
     if any(isinstance(bound, float) and not bound.is_integer() for bound in bounds):
         for node in nodes:
             for name, step in (("exclusiveMinimum", 1e-9), ("exclusiveMaximum", -1e-9)):
-                if type(node.get(name)) in (int, float) and node[name] % 1 == 0:
-                    node[name] += step if abs(node[name]) < 1e6 else 0
+                if (
+                    type(node.get(name)) in (int, float)
+                    and node[name] % 1 == 0
+                    and abs(node[name]) < 1e14
+                ):
+                    node[name] += step * max(abs(node[name]) / 1e6, 1)
 
 
 def _relax_one_of(node: Schema) -> None:

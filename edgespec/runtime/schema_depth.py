@@ -8,7 +8,7 @@ Schema = dict[str, Any]
 
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas")
 _DEFINITIONS = ("$defs", "definitions")
-_VALUES = ("const", "enum", "default", "examples")
+_VALUES = ("const", "enum")
 
 
 def subschemas(schema: Schema, *, definitions: bool = True) -> Iterator[tuple[Schema, int]]:
@@ -43,7 +43,7 @@ def depth_bound(root: Schema) -> int:
         heights[key], edges[key] = 0, set()
         for node, level in subschemas(target, definitions=False):
             heights[key] = max(heights[key], level)
-            rebases = node is not root and any(isinstance(node.get(k), str) for k in ("$id", "id"))
+            rebases = node is not root and _has_address(node)
             following = _resolve(root, node["$ref"]) if isinstance(node.get("$ref"), str) else {}
             if rebases or following is None:
                 return _bound_for_any_references(root)
@@ -85,7 +85,13 @@ def endless_reference(root: Schema) -> str | None:
     while ending := [reference for reference, node in endless.items() if can_end(node)]:
         for reference in ending:
             del endless[reference]
-    return min(endless, default=None)
+    reached, waiting = set[str](), [root]
+    while endless and waiting:
+        nodes = subschemas(waiting.pop(), definitions=False)
+        new = {str(node.get("$ref")) for node, _ in nodes} & references - reached
+        reached |= new
+        waiting += filter(None, (_resolve(root, reference) for reference in new))
+    return min(reached & endless.keys(), default=None)
 
 
 def members(node: Schema, keyword: str) -> Any:
@@ -93,9 +99,25 @@ def members(node: Schema, keyword: str) -> Any:
 
 
 def _bound_for_any_references(root: Schema) -> int:
-    """For references by anchor or by address: each may lead to all the others."""
-    nodes = list(subschemas(root))
-    return max(level for _, level in nodes) + sum(level for node, level in nodes if "$ref" in node)
+    """For references by anchor or by address: each may lead to all the others, once."""
+    deepest: dict[tuple[int, str | None], int] = {}  # by the schema that it is relative to
+    waiting: list[tuple[Any, int, int]] = [(root, 1, 0)]
+    while waiting:
+        node, level, base = waiting.pop()
+        if isinstance(node, dict):
+            base = id(node) if _has_address(node) else base
+            key = (base, node["$ref"]) if isinstance(node.get("$ref"), str) else (0, None)
+            deepest[key] = max(deepest.get(key, 0), level)
+            waiting += [
+                (v, level + (k not in _BY_NAME + _DEFINITIONS), base) for k, v in node.items()
+            ]
+        elif isinstance(node, list):
+            waiting += [(member, level, base) for member in node]
+    return sum(deepest.values())
+
+
+def _has_address(node: Schema) -> bool:
+    return any(isinstance(node.get(key), str) for key in ("$id", "id"))
 
 
 def _resolve(root: Schema, reference: str) -> Schema | None:

@@ -218,3 +218,12 @@ def test_padding_and_truncation_have_no_effect(framed):
     assert read_header(framed / "model.gguf").metadata["tokenizer.ggml.add_bos_token"] is True
     with loaded(framed) as model:
         assert len(model.codec.encode_prompt("c" * 9, raw=True)) == 10
+
+
+def test_naming_a_token_does_not_hide_it_from_answers(folder):
+    decoder = {str(VOCABULARY): {"content": "<think>", "special": False}}
+    named = {"additional_special_tokens": ["<think>"], "pad_token": "!"}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=decoder, **named)
+    with loaded(folder) as model:
+        tokens = model.codec.encode_prompt("<think>a!", raw=True)
+        assert tokens[0] == VOCABULARY and model.codec.tokenizer.decode(tokens) == "<think>a!"

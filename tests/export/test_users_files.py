@@ -34,7 +34,15 @@ def snapshot(folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["notes.txt", ".env", "licences/mine.txt", "own/model.safetensors"]
+    "name",
+    [
+        "notes.txt",
+        ".env",
+        "licences/target/NOTICE-mine.txt",
+        "licences/target/LICENSE",
+        "speculation.bin",
+        "own/model.safetensors",
+    ],
 )
 def test_force_refuses_a_folder_that_also_holds_the_users_files(
     earlier, tiny_source, tmp_path, name

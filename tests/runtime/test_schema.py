@@ -28,6 +28,16 @@ REFUSED = {
     "references": (chain(1000, inside), "levels, counted through its references"),
     "a circle": (chain(1000, inside, {"$ref": "#"}), "levels, counted through"),
     "anchors": (anchored(1000), "levels, counted through"),
+    "among examples": (
+        {"items": {"$ref": "#/examples/0"}, "properties": {"b": {"id": "b"}}}
+        | {"examples": [{"items": {"$ref": f"#/examples/{i + 1}"}} for i in range(1000)]},
+        "levels, counted through",
+    ),
+    "among constants": (
+        {"$ref": "#/enum/0", "enum": [{"$ref": "#/enum/1"}, {}]},
+        "other than a schema",
+    ),
+    "a long float": ({"const": 2.0**60}, "exactly"),
     "many references": (chain(2001), "different references"),
     "many keys": ({"required": [str(i) for i in range(20_000)]}, "20,000 properties"),
     "many patterns": (
@@ -54,6 +64,15 @@ KEPT = {
     "narrow": {"type": "number", "exclusiveMinimum": 0, "maximum": 1e-7},
     "constants": {"oneOf": [{"const": 1, "title": "one"}, {"const": True}, {"enum": [2, "1"]}]},
     "open patterns": inside(NULL) | {"patternProperties": {"^[ab]$": NULL}},
+    "one anchor, often": {
+        "prefixItems": [{"$ref": "#a"}] * 200,
+        "type": "array",
+        "maxItems": 2,
+        "$defs": {"a": {"$anchor": "a"} | NULL, "unused": {"$ref": "#/$defs/unused"}},
+    },
+    "another's keys": inside(
+        {"type": "object", "patternProperties": {"^a$": NULL}, "additionalProperties": False}
+    ),
     "recursion": inside({"$ref": "#"}),
     "a long chain": chain(100, inside),
     "many definitions": {
@@ -81,7 +100,9 @@ def test_every_answer_is_valid(tiny, name):
 
 def test_a_key_cannot_come_again_in_another_spelling(tiny):
     factory = tiny._parts.source.grammar_factory()
-    grammar = factory.json_schema({"type": "object", "properties": {"a": NULL}, "required": ["a"]})
+    grammar = factory.json_schema(
+        {"type": "object", "properties": {"a": NULL}, "required": ["a"], "description": "\x01"}
+    )
 
     def allows(text):
         *path, last = tiny.codec.tokenizer.encode(text, False)

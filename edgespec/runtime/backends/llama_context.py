@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from edgespec.errors import EdgespecError
 from edgespec.runtime.backends.contract import Logits
 from edgespec.runtime.backends.llama_library import library, load_model, reason
+from edgespec.runtime.device import memory_bytes
 
 BATCH_ROWS = 256
 MAX_SEQUENCES = 96
@@ -20,6 +21,7 @@ MAX_SEQUENCES = 96
 REPACKED_ROWS = (1, *range(4, 33, 4))
 _PADDING_SEQUENCE = MAX_SEQUENCES
 _FIRST_CELLS = 1024
+_READ_SHARE = 0.6  # of the device's memory. A larger file can only run mapped, paging as it goes
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,9 @@ class LlamaContext:
     def __init__(self, path: Path, settings: LlamaSettings) -> None:
         self._llama = llama = library()
         self._settings, self._path = settings, path
+        too_large = path.stat().st_size > _READ_SHARE * memory_bytes()
         model = load_model(
-            path, gpu_layers=settings.gpu_layers, architecture=settings.architecture, maps=False
+            path, gpu_layers=settings.gpu_layers, architecture=settings.architecture, maps=too_large
         )
         self._handles: list[Any] = [model, None]  # the model, and then its context
         self.close = weakref.finalize(self, _free, llama, self._handles)

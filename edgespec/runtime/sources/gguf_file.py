@@ -83,7 +83,7 @@ class GgufFile:
     def tables(self) -> Tables | None:
         if not (path := self._beside(keys.TABLES)):
             return None
-        file = OpenFile(path, self._header.get(keys.TABLES_HASH, str, "") or None)
+        file = OpenFile(path, self._header.files.get(path.name))
         return read_tables_file(file, self.facts.vocabulary)
 
     @cached_property

@@ -24,7 +24,18 @@ class Aliases:
             self._copies[controls] = self._copy(original, controls)
         copy, real_ids = self._copies[controls]
         text = "".join(part if isinstance(part, str) else self._name(part) for part in parts)
-        return [real_ids.get(id, id) for id in copy.encode(text, False)]
+        ids = []
+        for id in copy.encode(text, False):
+            if (
+                id in controls
+                and id not in real_ids
+                and (spelling := original.added[id].text) in text
+            ):
+                # The vocabulary has the spelling as a word too, so it goes in letter by letter.
+                ids += [each for letter in spelling for each in copy.encode(letter, False)]
+            else:
+                ids.append(real_ids.get(id, id))
+        return ids
 
     def _name(self, id: int) -> str:
         return f"<{self._secret}:{id}>"

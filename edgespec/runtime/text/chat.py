@@ -1,6 +1,5 @@
 """A chat template and its tokenizer together: only the template makes control tokens."""
 
-import contextlib
 import json
 import re
 import string
@@ -18,6 +17,15 @@ Objects = list[dict[str, Any]]
 
 _MARK = "edgespec{}mark"
 _MARKS = re.compile(_MARK.format(r"(\d+)"))
+_TURNS = [
+    {"role": role, "content": _MARK.format(i)}
+    for i, role in enumerate(("user", "assistant", "user"))
+]
+_FUNCTION = {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}}
+_TOOL = {"type": "function", "function": _FUNCTION}
+_CALLED = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+_CALL = {"role": "assistant", "content": "", "tool_calls": [_CALLED]}
+_RESULT = {"role": "tool", "content": "a", "name": "f", "tool_call_id": _CALLED["id"]}
 # Rare ideographs: they have no case, are no space, and come through repr as they are.
 _STAND_INS = range(0x20000, 0x2A6D6)
 
@@ -29,7 +37,10 @@ class ChatFormat:
     @cached_property
     def framing(self) -> frozenset[int]:
         """The added tokens that the template puts round turns, which not all models mark."""
-        text = "\n".join(self._samples)
+        system, (user, answer, _) = {"role": "system", "content": "a"}, _TURNS
+        samples = [self._sample(_TURNS), self._sample([system, *_TURNS])]
+        samples += [self._sample([user, turn, _RESULT], [_TOOL]) for turn in (answer, _CALL)]
+        text = "\n".join([*samples, self._sample([user, answer], asking=False)])
         added = self._tokenizer.added
         return frozenset(
             id
@@ -39,25 +50,43 @@ class ChatFormat:
 
     @cached_property
     def turn_ends(self) -> list[int]:
-        """The first control token after an assistant's words, if there is one."""
-        pattern = f"{_MARK.format(1)}(.*){_MARK.format(2)}"
-        gaps = filter(None, (re.search(pattern, text, re.DOTALL) for text in self._samples))
-        found = filter(None, (self._spellings.search(gap[1]) for gap in gaps))
-        return [self._controls[first[0]] for first in found][:1]
+        """The control tokens that close an assistant's turn: an earlier, the last, and a call."""
+        user, answer, question = _TURNS
 
-    def check_all_shown(self, messages: Objects) -> None:
-        """Templates pass over roles that they do not know, and so would drop the message."""
-        marked = [message | {"content": _MARK.format(i)} for i, message in enumerate(messages)]
-        try:
-            shown = set(map(int, _MARKS.findall(self._template.render(marked))))
-        except EdgespecError:
-            return  # it reads the content itself, or cannot do without tools
+        def controls(text: str) -> list[str]:
+            return [found for found in self._spellings.findall(text) if found not in ANSWER_TAGS]
+
+        ends = []
+        for text in (self._sample(_TURNS), self._sample([user, answer], asking=False)):
+            ends += controls(
+                text.partition(answer["content"])[2].partition(question["content"])[0]
+            )[:1]
+        call = self._sample([user, _CALL], [_TOOL], asking=False)
+        if call != self._sample([user, _CALL], [_TOOL]):  # some templates always ask for more
+            ends += [end for end in controls(call)[-1:] if call.rstrip().endswith(end)]
+        return [self._controls[end] for end in ends]
+
+    def all_shown(self, messages: Objects, tools: Objects | None) -> Objects:
+        """Templates pass over roles that they do not know, or that stand in the wrong place.
+
+        A system message that would so be lost opens the next user message. Others are refused.
+        """
+        lost, kept, carried = self._left_out(messages, tools), [], ""
         for index, message in enumerate(messages):
-            if index not in shown and message["content"] and not message.get("tool_calls"):
-                raise UsageError(
-                    f"this model's chat template would leave out message {index + 1}, "
-                    f"whose role is {message['role']!r:.40}"
-                )
+            if index in lost and message["role"] == "system":
+                carried += message["content"] + "\n\n"
+            elif carried and message["role"] == "user":
+                kept.append(message | {"content": carried + message["content"]})
+                carried = ""
+            else:
+                kept.append(message)
+        if lost and (carried or self._left_out(kept, tools)):
+            index = min(lost, key=lambda i: (messages[i]["role"] == "system", i))
+            raise UsageError(
+                f"this model's chat template would leave out message {index + 1}, "
+                f"whose role is {messages[index]['role']!r:.40}"
+            )
+        return kept
 
     def encode(self, text: str, messages: Objects, tools: Objects | None) -> list[int]:
         """`text` is what the template made of the messages."""
@@ -71,20 +100,28 @@ class ChatFormat:
             return tokens
         return self._tokenizer.encode_parts(parts, controls)
 
-    @cached_property
-    def _samples(self) -> list[str]:
-        roles = ("user", "assistant", "user")
-        turns = [{"role": role, "content": _MARK.format(i)} for i, role in enumerate(roles)]
-        samples = []
-        for opening in ([], [{"role": "system", "content": _MARK.format(9)}]):
-            with contextlib.suppress(EdgespecError):
-                samples.append(self._template.render(opening + turns))
-        return samples
+    def _left_out(self, messages: Objects, tools: Objects | None) -> set[int]:
+        marked = [message | {"content": _MARK.format(i)} for i, message in enumerate(messages)]
+        if not (text := self._sample(marked, tools)):
+            return set()  # it reads the content itself
+        wanted = (i for i, m in enumerate(messages) if m["content"] and not m.get("tool_calls"))
+        return set(wanted) - set(map(int, _MARKS.findall(text)))
+
+    def _sample(self, messages: Objects, tools: Objects | None = None, asking: bool = True) -> str:
+        """Nothing, if the template does not take these messages."""
+        try:
+            return self._template.render(messages, tools, asking) or " "
+        except EdgespecError:
+            return ""
 
     @cached_property
     def _controls(self) -> dict[str, int]:
         added = self._tokenizer.added.items()
-        return {t.text: id for id, t in added if t.text and (t.special or id in self.framing)}
+        return {
+            t.text: id
+            for id, t in added
+            if t.text and (t.special or id in self.framing or t.text in ANSWER_TAGS)
+        }
 
     @cached_property
     def _spellings(self) -> re.Pattern[str]:

@@ -118,7 +118,9 @@ class TextCodec:
         self._check_size(text, context)
         if definitions and not _shows_tools(self.template, messages, text):
             raise UsageError("this model's chat template does not support tools")
-        self.chat.check_all_shown(messages)
+        if (shown := self.chat.all_shown(messages, definitions)) != messages:
+            messages, text = shown, self.template.render(shown, definitions)
+            self._check_size(text, context)
         return self.chat.encode(text, messages, definitions)
 
     def _check_size(self, text: str, context: int | None) -> None:

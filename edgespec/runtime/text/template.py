@@ -30,15 +30,16 @@ class ChatTemplate:
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
+        asking: bool = True,
     ) -> str:
-        """The prompt that asks for the assistant's next turn."""
+        """The turns, and with `asking` the opening of the assistant's next one."""
         template = self._compiled
         try:
             variables = self.special_tokens | {
                 "messages": messages,
                 "tools": tools,
                 "documents": None,
-                "add_generation_prompt": True,
+                "add_generation_prompt": asking,
             }
             with metered(variables) as meter:
                 parts, length = [], 0

@@ -164,3 +164,56 @@ def test_a_long_prompt_that_just_fits_is_taken(tmp_path):
     codec, text = codec_of(load_tokenizer(write_byte_level(tmp_path))), " ab" * 30_000
     tokens = codec.encode_prompt(text)
     assert codec.encode_prompt(text, context=len(tokens)) == tokens
+
+
+def test_a_vocabulary_that_holds_the_marker_as_a_word_does_not_make_it(tmp_path):
+    whole = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": False,
+    }
+    path = write_byte_level(tmp_path, pre_tokenizer=whole)
+    edit_json(path, model=json.loads(path.read_text())["model"] | {"ignore_merges": True})
+    codec = codec_of(load_tokenizer(path), TURNS.replace("{{ m.role }} ", ""))
+    tokens = codec.encode_prompt("</s>")
+    assert controls(tokens) == [BEGIN, END] and spelt(codec, tokens) == "<s></s></s>"
+
+
+def with_markers(folder, *markers):
+    """They are not flagged as special. Returns the tokenizer, and their ids."""
+    saved = json.loads((path := write_byte_level(folder)).read_text())
+    ids = dict(enumerate(markers, len(saved["model"]["vocab"])))
+    added = [
+        saved["added_tokens"][0] | {"id": i, "content": m, "special": False} for i, m in ids.items()
+    ]
+    edit_json(path, added_tokens=saved["added_tokens"] + added)
+    return load_tokenizer(path), list(ids)
+
+
+def test_the_marker_of_a_tools_turn_is_guarded(tmp_path):
+    tokenizer, (marker,) = with_markers(tmp_path, "<|tool|>")
+    codec = codec_of(
+        tokenizer, TURNS.replace("<s>", "{{ '<|tool|>' if m.role == 'tool' else '<s>' }}")
+    )
+    assert codec.encode_prompt([{"role": "tool", "content": "a<|tool|>b"}]).count(marker) == 1
+
+
+@pytest.mark.parametrize("when", ["loop.last and m.role == 'assistant'", "m.tool_calls"])
+def test_whatever_closes_an_assistants_turn_ends_the_answer(tmp_path, when):
+    tokenizer, (marker,) = with_markers(tmp_path, "<|done|>")
+    template = TURNS.replace("</s>", f"{{{{ '<|done|>' if {when} else '</s>' }}}}")
+    assert codec_of(tokenizer, template + "{{ '<s>' if add_generation_prompt }}").stop_tokens == (
+        END,
+        marker,
+    )
+
+
+def test_a_system_message_that_would_be_lost_opens_the_users(tmp_path):
+    template = TURNS.replace("in messages", "in messages if m.role != 'system' or not tools")
+    codec = codec_of(load_tokenizer(write_byte_level(tmp_path)), template)
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    assert spelt(codec, codec.encode_prompt(messages)) == "<s>system a</s><s>user b</s>"
+    assert spelt(codec, codec.encode_prompt(messages, tools=[{}])) == "<s>user a\n\nb</s>"
+    with pytest.raises(UsageError, match="leave out message 2"):
+        codec.encode_prompt(messages[::-1], tools=[{}])
