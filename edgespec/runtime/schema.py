@@ -48,7 +48,7 @@ def grammar_source(schema: Mapping[str, Any] | str) -> str:
     _at_most(sum(len(_keys(node)) for node in nodes.values()), MAX_PROPERTIES, "properties")
     patterns = (members(node, "patternProperties") for node in nodes.values())
     _at_most(sum(map(len, patterns)), MAX_PATTERNS, "patternProperties")
-    if endless := endless_reference(root):
+    if (endless := endless_reference(root)) is not None:
         raise UsageError(
             f"json_schema's $ref {endless!r:.80} leads only to itself, so no value fits"
         )

@@ -68,11 +68,11 @@ def endless_reference(root: Schema) -> str | None:
         if not isinstance(node, dict):
             return True
         needed = [*members(node, "allOf")]
-        if node.get("type") == "object" and isinstance(named := node.get("properties"), dict):
-            needed += [named.get(str(key)) for key in members(node, "required")]
-            closed = node.get("additionalProperties") is False and "patternProperties" not in node
-            if closed and node.get("minProperties"):
-                needed.append({"anyOf": list(named.values())})
+        if node.get("type") == "object" and isinstance(named := node.get("properties", {}), dict):
+            others = True if "patternProperties" in node else node.get("additionalProperties", True)
+            needed += [named.get(str(key), others) for key in members(node, "required")]
+            if node.get("minProperties"):
+                needed.append({"anyOf": [*named.values(), *[others] * (others is not False)]})
         if node.get("type") == "array" and isinstance(least := node.get("minItems"), int):
             needed += [*members(node, "prefixItems"), node.get("items")][: max(least, 0)]
         choices = filter(None, (members(node, keyword) for keyword in ("anyOf", "oneOf")))
@@ -122,7 +122,7 @@ def _has_address(node: Schema) -> bool:
 
 def _resolve(root: Schema, reference: str) -> Schema | None:
     """None unless it is a JSON pointer that leads somewhere."""
-    if reference != "#" and not reference.startswith("#/"):
+    if reference not in ("", "#") and not reference.startswith("#/"):
         return None
     node: Any = root
     try:

@@ -1,4 +1,4 @@
-"""Seeded fuzzers. Each yields "ran" or "refused" for one input after another, or fails.
+"""Seeded fuzzers. Each yields an outcome, such as "ran" or "refused", for each input, or fails.
 
 For a long run: python -m fuzzers NAME BUNDLE SECONDS [SEED]
 """

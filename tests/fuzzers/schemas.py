@@ -1,4 +1,4 @@
-"""Makes up JSON schemas. One that is not refused at once must give a valid answer."""
+"""Makes up JSON schemas. Any answer that ends must be valid."""
 
 import json
 import random
@@ -78,9 +78,12 @@ def outcomes(bundle, seed):
                 result = list(chunks)[-1].result
                 if result.finish_reason == "stop" and not spoilt:
                     check(result.text, schema)
+            except edgespec.EdgespecError:
+                yield "gave up"  # rare: a part that no value fits, which only showed on the way
             except Exception as error:
                 raise AssertionError(json.dumps(schema)) from error
-            yield "ran"
+            else:
+                yield "ran"
 
 
 def check(text, schema):

@@ -52,6 +52,10 @@ REFUSED = {
     "spent patterns": (inside(NULL) | {"patternProperties": {"^a$": {}}}, "match only declared"),
     "itself": ({"$ref": "#"}, "leads only to itself"),
     "no way out": (inside({"$ref": "#"}) | {"required": ["a"]}, "leads only to itself"),
+    "nor by another key": (
+        {"type": "object", "required": ["a"], "additionalProperties": {"$ref": ""}},
+        "only to itself",
+    ),
     "overlap": ({"oneOf": [{"const": 1}, {"const": 1.0}]}, "two branches of its oneOf"),
     "too far": ({"type": "integer", "minimum": 2**64}, "64-bit"),
 }

@@ -39,6 +39,10 @@ def read_description(file: TokenizerFile) -> Description:
         description: Description = json.loads(file.read())
         if description.get("version") == "2.0":
             description = _first_version(description)
+        model = description["model"]
+        if "merges" in model and model.get("continuing_subword_prefix"):
+            # No family has one, and the library aborts if a merge does not begin with it.
+            raise ValueError("edgespec does not take BPE with a continuing_subword_prefix")
         return description | {"truncation": None, "padding": None}
     except MALFORMED as error:
         raise unreadable(file, error) from error

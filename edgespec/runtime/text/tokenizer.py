@@ -1,5 +1,6 @@
 """A tokenizer.json, through the tokenizers package where there is one."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from edgespec.runtime.text.description import (
 )
 from edgespec.runtime.text.spelling import ALPHABET, FALLBACK_BYTE
 
+# Parsing takes time, so only files with version 2.0's key, or a setting that we refuse, are parsed.
+_NEEDS_READING = re.compile(rb'"(?:piece_normalizer"|continuing_subword_prefix"\s*:\s*"[^"])')
+
 
 def load_tokenizer(source: str | Path | TokenizerFile) -> Tokenizer:
     file = OpenFile(Path(source)) if isinstance(source, str | Path) else source
@@ -25,7 +29,7 @@ def load_tokenizer(source: str | Path | TokenizerFile) -> Tokenizer:
         from edgespec.runtime.text.fallback import read_tokenizer
 
         return read_tokenizer(file)
-    if b'"piece_normalizer"' in (content := file.read()):  # only version 2.0 has this key
+    if _NEEDS_READING.search(content := file.read()):
         content = rewritten(file, read_description(file)).content
     try:
         return _JsonTokenizer(file, tokenizers.Tokenizer.from_str(content.decode("utf-8-sig")))

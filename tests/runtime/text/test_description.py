@@ -11,6 +11,7 @@ from tiny_models import edit_json, write_tiny_checkpoint
 from tiny_tokenizers import write_byte_level, write_sentencepiece
 
 from edgespec.bundle.gguf_header import read_header
+from edgespec.errors import EdgespecError
 from edgespec.export.checkpoint import open_checkpoint
 from edgespec.export.gguf_model import write_gguf
 from edgespec.runtime.text.tokenizer import load_tokenizer
@@ -51,3 +52,12 @@ def test_the_second_layout_is_written_to_gguf(tmp_path):
     (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>"}')
     write_gguf(open_checkpoint(str(folder)), tmp_path / "model.gguf")
     assert read_header(tmp_path / "model.gguf").metadata["tokenizer.ggml.pre"] == "smaug-bpe"
+
+
+def test_a_prefix_on_which_the_library_would_abort_is_refused(tmp_path):
+    path = write_byte_level(tmp_path)
+    edit_json(
+        path, model=json.loads(path.read_text())["model"] | {"continuing_subword_prefix": "x"}
+    )
+    with pytest.raises(EdgespecError, match="continuing_subword_prefix"):
+        load_tokenizer(path)
