@@ -4,20 +4,19 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from edgespec.bundle.cache_modes import KV_MODES
-from edgespec.bundle.gguf_keys import TARGET_NAME
+from edgespec.backends.choice import Hardware
 from edgespec.bundle.kinds import Name, gguf_path, is_bundle, is_checkpoint, is_optimum_folder
+from edgespec.bundle.layout import KV_MODES
 from edgespec.bundle.manifest import Bundle
 from edgespec.bundle.reading import open_bundle
 from edgespec.errors import UsageError
 from edgespec.export.cached import CachedExport
-from edgespec.export.progress import Progress, on_terminal, silent
-from edgespec.runtime.arguments import check_choice, check_integer
-from edgespec.runtime.backends.opening import Hardware
+from edgespec.gguf.keys import TARGET_NAME
+from edgespec.options import check_choice, check_integer
+from edgespec.progress import Progress, on_terminal, silent
 from edgespec.runtime.model import Model
 from edgespec.runtime.parts import Parts, open_parts
-from edgespec.runtime.sources.bundled import Bundled
-from edgespec.runtime.sources.contract import Source
+from edgespec.sources import Bundled, Source
 
 _log = logging.getLogger("edgespec")
 
@@ -97,7 +96,7 @@ def find_source(source: Name, backend: str = "auto", progress: Progress = silent
     if (path := gguf_path(source)) and backend in ("auto", "gguf"):
         return _gguf_file(path)
     if is_optimum_folder(source):
-        from edgespec.export.optimum_folder import read_optimum_folder
+        from edgespec.export.hf.optimum import read_optimum_folder
 
         if backend not in ("auto", "onnx"):
             raise UsageError(f"{source} holds optimum's graph, which only the onnx backend runs")
@@ -112,7 +111,7 @@ def find_bundle(source: Name, progress: Progress = silent) -> Bundle:
 
 
 def _gguf_file(path: Path) -> Source:
-    from edgespec.runtime.sources.gguf_file import GgufFile
+    from edgespec.gguf.source import GgufFile
 
     return GgufFile(path)
 
@@ -121,7 +120,7 @@ def _exported(source: Name, draft: Name | None, backend: str, progress: Progress
     cached = CachedExport([source] if draft is None else [source, draft], progress)
     if backend != "gguf":
         return Bundled(cached.bundle())
-    from edgespec.runtime.backends.llama_library import library
+    from edgespec.gguf.llama_library import library
 
     library()  # before an export that nothing could run
     return cached.gguf(lambda folder: _gguf_file(folder / TARGET_NAME))

@@ -11,7 +11,7 @@
 
 namespace edgespec {
 
-// What a row does at a sublayer. It mirrors Step in edgespec/runtime/backends/contract.py.
+// What a row does at a sublayer. It mirrors Step in edgespec/backends/contract.py.
 enum Step : uint8_t {
   kRun,
   kRefresh,  // runs it, and notes what the adapter would have missed

@@ -2,8 +2,16 @@
 
 from dataclasses import replace
 
-from edgespec.report import figures
-from edgespec.report.figures import Device, PassCost, PeerNote, Report, Row, TrimPoint, Workload
+from edgespec.report.bench import figures
+from edgespec.report.bench.figures import (
+    Device,
+    PassCost,
+    PeerNote,
+    Report,
+    Row,
+    TrimPoint,
+    Workload,
+)
 
 CATEGORIES = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
 MARKUP = "[/b]<script>&\"'\x1b[2J"

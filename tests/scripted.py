@@ -2,7 +2,7 @@
 
 import random
 
-from edgespec.runtime.costs import MAX_ROWS, PassCosts
+from edgespec.runtime.speculate.costs import MAX_ROWS, PassCosts
 
 
 class FixedCosts(PassCosts):

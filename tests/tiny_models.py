@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.writing import write_manifest
-from edgespec.export.checkpoint import open_checkpoint
+from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import copy_text, write_model
 from edgespec.export.recipe import Recipe
 

@@ -7,8 +7,8 @@ import sys
 from statistics import median
 
 import edgespec
+from edgespec.device import peak_memory_bytes
 from edgespec.prompts import builtin_prompts
-from edgespec.runtime.device import peak_memory_bytes
 
 REPEATS = 5
 QUESTIONS = [p.messages[-1] for p in builtin_prompts("benchmark") if p.category in ("chat", "qa")]

@@ -1,4 +1,4 @@
-"""Fits the starting weights of edgespec/runtime/chances.py, and rewrites priors.json.
+"""Fits the starting weights of edgespec/runtime/speculate/acceptance.py, and rewrites priors.json.
 
     python tools/fit_priors.py BUNDLE PROMPTS
 
@@ -17,10 +17,10 @@ import numpy as np
 
 import edgespec
 from edgespec.prompts import read_prompts
-from edgespec.runtime.chances import BASE, Chances
-from edgespec.runtime.drafters.contract import Evidence
+from edgespec.runtime.speculate.acceptance import BASE, Chances
+from edgespec.runtime.speculate.drafters.contract import Evidence
 
-PRIORS = Path(__file__).parents[1] / "edgespec/runtime/priors.json"
+PRIORS = Path(__file__).parents[1] / "edgespec/runtime/speculate/priors.json"
 TEMPERATURES = (0.0, 0.8)
 RIDGE = 0.3
 

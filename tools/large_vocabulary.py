@@ -22,12 +22,12 @@ from safetensors.numpy import save_file
 
 from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.writing import write_manifest
-from edgespec.export.checkpoint import open_checkpoint
+from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import copy_text, write_model
 from edgespec.loading import Loading, load_parts
-from edgespec.report.memory import measure_memory
-from edgespec.report.passes import pass_seconds
-from edgespec.report.summary import Case
+from edgespec.report.bench.memory import measure_memory
+from edgespec.report.bench.passes import pass_seconds
+from edgespec.report.bench.summary import Case
 from edgespec.runtime.model import Model
 from edgespec.runtime.sampling import Sampler
 from edgespec.runtime.settings import Settings

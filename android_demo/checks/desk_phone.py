@@ -50,7 +50,7 @@ def main(bundle: Path) -> None:
     imitate_android()
     from edgespec_app.bridge import Bridge
 
-    from edgespec.runtime.backends.extension import chosen_kernels
+    from edgespec.backends.native.extension import chosen_kernels
 
     print(f"{platform.machine()}, {chosen_kernels()} kernels", file=sys.stderr)
     phone = DeskPhone(bundle)

@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from edgespec.bundle.gguf_header import MAGIC
-from edgespec.bundle.gguf_keys import TARGET_NAME
 from edgespec.bundle.manifest import MANIFEST_NAME
 from edgespec.errors import UsageError
+from edgespec.gguf.header import MAGIC
+from edgespec.gguf.keys import TARGET_NAME
 
 Name = str | os.PathLike[str]
 _UNUSABLE = (OSError, RuntimeError, ValueError)  # such a name may still be a Hugging Face id

@@ -1,8 +1,9 @@
 """Which architectures a bundle can hold, and the tensors that each needs."""
 
+import dataclasses
 from collections.abc import Container, Iterable
 
-from edgespec.bundle.manifest import BLOCK, Architecture, Precision
+from edgespec.bundle.manifest import BLOCK, Architecture, Precision, StoredModel
 from edgespec.errors import EdgespecError
 
 Shape = tuple[int, ...]
@@ -114,3 +115,14 @@ def check_architecture(architecture: Architecture, where: str) -> None:
         within("a rotary's scale", rotary.scale, SMALLEST_FACTOR, LARGEST_FACTOR)
         for frequency in rotary.frequencies:
             within("a rotary frequency", frequency, 0, LARGEST_FACTOR)
+
+
+_BITS = {"auto": 4, "f16": 16, "int8": 8, "int4": 4, "zipcache": 4}
+KV_MODES = tuple(_BITS)
+
+
+def with_cache(model: StoredModel, mode: str) -> StoredModel:
+    """Where export measured no layer's sensitivity, `auto` is 4 bits throughout."""
+    uniform = ((_BITS[mode], _BITS[mode]),) * len(model.kv_bits)
+    bits = (model.auto_kv_bits or uniform) if mode == "auto" else uniform
+    return dataclasses.replace(model, kv_bits=bits, zipcache=mode == "zipcache")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from edgespec.bundle.integrity import OpenFile
+from edgespec.integrity import OpenFile
 
 MANIFEST_NAME = "edgespec.json"
 VERSION = 3  # the earlier ones lack only fields that have defaults

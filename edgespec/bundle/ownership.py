@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from edgespec.bundle import gguf_keys as keys
-from edgespec.bundle.gguf_header import read_header
-from edgespec.bundle.integrity import file_digest
 from edgespec.bundle.manifest import MANIFEST_NAME
 from edgespec.bundle.reading import read_manifest
 from edgespec.errors import EdgespecError
+from edgespec.gguf import keys
+from edgespec.gguf.header import read_header
+from edgespec.integrity import file_digest
 
 _WEIGHTS = ".data"  # nobody edits these, so a change that does not add to one is damage
 

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle.checks import check_bundle, size_inside
-from edgespec.bundle.integrity import OpenFile, check_seal, file_digest
 from edgespec.bundle.manifest import (
     BLOCK,
     MANIFEST_NAME,
@@ -21,6 +20,7 @@ from edgespec.bundle.manifest import (
 )
 from edgespec.bundle.parsing import MAX_MANIFEST_BYTES, parse_manifest
 from edgespec.errors import EdgespecError
+from edgespec.integrity import OpenFile, check_seal, file_digest
 
 _STORED_TYPES: dict[Precision, str] = {"int4": "u1", "int8": "u1", "f16": "<f2", "f32": "<f4"}
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.bundle.integrity import OpenFile
 from edgespec.bundle.manifest import Bundle
 from edgespec.errors import EdgespecError
+from edgespec.integrity import OpenFile
 
 KEY_TOKENS = 3
 _MAGIC, _VERSION = b"EDGESPEC", 1

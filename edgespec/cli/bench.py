@@ -11,8 +11,8 @@ from edgespec.cli import options
 from edgespec.cli.outputs import check_writable, write_report
 from edgespec.cli.terminal import progress_display
 from edgespec.loading import Loading
+from edgespec.options import check_choice, check_integer
 from edgespec.prompts import read_prompts
-from edgespec.runtime.arguments import check_choice, check_integer
 from edgespec.runtime.settings import Settings
 
 
@@ -42,11 +42,11 @@ def bench(
     kv: options.Kv = None,
 ) -> None:
     """Measure what speculation gains on this device, and how near the memory limit it runs."""
-    from edgespec.report.benchmark import Plan, run_benchmark
-    from edgespec.report.page import render_page
+    from edgespec.report.bench.benchmark import Plan, run_benchmark
     from edgespec.report.peers import PEERS
-    from edgespec.report.terminal import print_report
-    from edgespec.report.tradeoffs.choices import parse_comparison
+    from edgespec.report.quality.tradeoffs import parse_comparison
+    from edgespec.report.render.page import render_page
+    from edgespec.report.render.terminal import print_report
 
     peers = list(dict.fromkeys(name.strip() for name in against.split(",") if name.strip()))
     for peer in peers:

@@ -11,7 +11,7 @@ from edgespec.errors import UsageError
 from edgespec.loading import Loading
 from edgespec.runtime.model import Model
 from edgespec.runtime.settings import Keywords, Settings
-from edgespec.runtime.text.history import Messages, latest_turns
+from edgespec.text.codec import Messages, latest_turns
 
 _HELP = "/new starts again, /exit leaves, /help shows this, and Ctrl-C stops an answer."
 

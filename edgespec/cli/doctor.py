@@ -7,15 +7,15 @@ from typing import Annotated
 from rich.console import Console
 from typer import Option
 
+from edgespec.backends.onnx.agreement import describe
 from edgespec.bundle.reading import verified
 from edgespec.cli import options
 from edgespec.cli.terminal import progress_display
 from edgespec.loading import find_bundle
 from edgespec.report.machine import OPTIONAL_PACKAGES, Machine, examine_machine
-from edgespec.report.printing import Facts, print_facts
 from edgespec.report.provider_checks import ProviderCheck
-from edgespec.report.wording import size
-from edgespec.runtime.backends.onnx_agreement import describe
+from edgespec.report.render.printing import Facts, print_facts
+from edgespec.report.render.wording import size
 
 
 def doctor(

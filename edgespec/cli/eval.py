@@ -11,8 +11,8 @@ from edgespec.cli import options
 from edgespec.cli.outputs import check_writable, write_report
 from edgespec.cli.terminal import progress_display
 from edgespec.loading import Loading
+from edgespec.options import check_integer
 from edgespec.prompts import builtin_prompts, even_sample, read_prompts
-from edgespec.runtime.arguments import check_integer
 
 
 def evaluate(
@@ -45,8 +45,8 @@ def evaluate(
     """Measure how far the model's predictions and answers are from the float model's."""
     from edgespec.report.quality.evaluation import Plan, run_evaluation
     from edgespec.report.quality.llama_quants import parse_quantisations
-    from edgespec.report.quality.terminal import print_report, render_page
-    from edgespec.report.tradeoffs.choices import parse_comparison
+    from edgespec.report.quality.tradeoffs import parse_comparison
+    from edgespec.report.render.quality import print_report, render_page
 
     peers = parse_quantisations(against)
     check_integer("--max-tokens", max_tokens, 1)

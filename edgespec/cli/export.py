@@ -9,7 +9,7 @@ from edgespec.bundle.manifest import Precision
 from edgespec.cli import options
 from edgespec.cli.terminal import progress_display, say
 from edgespec.errors import UsageError
-from edgespec.runtime.arguments import check_choice
+from edgespec.options import check_choice
 
 
 def export(

@@ -19,8 +19,8 @@ from edgespec.report.contents import (
     read_contents,
     read_foreign_contents,
 )
-from edgespec.report.printing import Facts, print_facts
-from edgespec.report.wording import counted, percent, printable, size
+from edgespec.report.render.printing import Facts, print_facts
+from edgespec.report.render.wording import counted, percent, printable, size
 
 
 def inspect(source: options.Source, as_json: options.AsJson = False) -> None:

@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 
-from edgespec.export.progress import Progress, on_terminal
 from edgespec.loading import Loading, load_parts
+from edgespec.progress import Progress, on_terminal
 from edgespec.runtime.model import Model
 from edgespec.runtime.results import Chunk, Result, Stats
 from edgespec.terminal import fit_for, is_terminal

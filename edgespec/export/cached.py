@@ -21,11 +21,11 @@ from edgespec.cache import (
     short_hash,
 )
 from edgespec.errors import EdgespecError
-from edgespec.export.progress import Progress
 from edgespec.export.recipe import EXPORTER_VERSION, Recipe
+from edgespec.progress import Progress
 
 if TYPE_CHECKING:
-    from edgespec.export.checkpoint import Checkpoint
+    from edgespec.export.hf.checkpoint import Checkpoint
 
 Opened = TypeVar("Opened")
 
@@ -60,8 +60,8 @@ class CachedExport:
                 with contextlib.suppress(EdgespecError):  # damaged: export it again
                     return open_(folder)
         try:
+            from edgespec.export.pipeline import open_source
             from edgespec.export.resuming import exclusive
-            from edgespec.export.sources import open_source
 
             self._checkpoints = self._checkpoints or list(map(open_source, self._sources))
             versions = map(_version, self._sources, self._checkpoints)
@@ -95,8 +95,8 @@ class CachedExport:
             _log.warning("%s: %s", self._sources[0], note)
 
     def _fill_gguf(self, folder: Path) -> None:
-        from edgespec.export.gguf_folder import write_gguf_folder
-        from edgespec.export.gguf_model import check_writable
+        from edgespec.gguf.convert.folder import write_gguf_folder
+        from edgespec.gguf.convert.model import check_writable
 
         for checkpoint in self._checkpoints:
             check_writable(checkpoint)
@@ -116,7 +116,7 @@ def _version(source: Name, opened: "Checkpoint | None" = None) -> str:
         with contextlib.suppress(OSError):  # opening it will say what is wrong
             return short_hash(file_states(_local(source)))
         return "absent"
-    from edgespec.export.hub import latest_revision
+    from edgespec.export.hf.hub import latest_revision
 
     revision = opened.folder.name if opened else latest_revision(name)  # the hub's cache names it
     return short_hash(revision) if revision else "*"

@@ -10,9 +10,9 @@ import numpy as np
 from edgespec.bundle.layout import TRIMMED_HEAD, head_name
 from edgespec.bundle.manifest import Precision, StoredModel, Text
 from edgespec.errors import EdgespecError, UsageError
-from edgespec.export.checkpoint import Checkpoint
-from edgespec.export.onnx_graphs import write_graphs
-from edgespec.export.tokens import read_token_ids
+from edgespec.export.hf.checkpoint import Checkpoint
+from edgespec.export.hf.tokens import read_token_ids
+from edgespec.export.onnx.graphs import write_graphs
 from edgespec.export.weight_file import (
     Progress,
     Quantizer,

@@ -8,30 +8,29 @@ from pathlib import Path
 
 import numpy as np
 
+from edgespec.backends.choice import Hardware
+from edgespec.backends.native.extension import why_not_native
+from edgespec.bundle.kinds import Name, gguf_path
 from edgespec.bundle.manifest import Bundle, Manifest, Speculation, StoredModel
 from edgespec.bundle.reading import open_bundle
 from edgespec.bundle.tables import write_tables
-from edgespec.bundle.workspace import workspace
-from edgespec.bundle.writing import staged_folder, write_manifest
+from edgespec.bundle.writing import staged_folder, workspace, write_manifest
 from edgespec.cache import entry_name, file_states
 from edgespec.errors import EdgespecError
-from edgespec.export import calibration
-from edgespec.export.calibration import Calibration
-from edgespec.export.checkpoint import Checkpoint
-from edgespec.export.conversion import describe_conversion, kept_precisions
-from edgespec.export.depth.preparation import prepare_early_exit
-from edgespec.export.draft import add_draft
+from edgespec.export.calibrate import calibration
+from edgespec.export.calibrate.calibration import Calibration
+from edgespec.export.calibrate.conversion import describe_conversion, kept_precisions
+from edgespec.export.calibrate.target import refine_target
+from edgespec.export.draft.successors import successor_tables
+from edgespec.export.draft.vocabulary import rank_tokens
+from edgespec.export.draft.writing import add_draft
+from edgespec.export.early_exit.preparation import prepare_early_exit
+from edgespec.export.hf.checkpoint import Checkpoint, open_checkpoint
 from edgespec.export.model_writer import check_same_tokens, copy_licences, copy_text, write_model
-from edgespec.export.onnx_graphs import write_graphs
-from edgespec.export.progress import Progress, by_bytes, silent
+from edgespec.export.onnx.graphs import write_graphs
 from edgespec.export.recipe import EXPORTER_VERSION, Recipe
 from edgespec.export.resuming import resumable_folder
-from edgespec.export.sources import open_source
-from edgespec.export.successors import successor_tables
-from edgespec.export.target import refine_target
-from edgespec.export.vocabulary import rank_tokens
-from edgespec.runtime.backends.extension import why_not_native
-from edgespec.runtime.backends.opening import Hardware
+from edgespec.progress import Progress, by_bytes, silent
 
 _TABLES_NAME = "speculation.bin"
 _ANSWERS_NAME = "answers.npz"
@@ -57,8 +56,8 @@ def export_gguf(
     recipe: Recipe, destination: Path, *, force: bool = False, progress: Progress = silent
 ) -> Manifest:
     """As `export_bundle`. Returns the manifest of the bundle that the files were made from."""
-    from edgespec.export.gguf_folder import write_gguf_folder
-    from edgespec.export.gguf_model import check_writable
+    from edgespec.gguf.convert.folder import write_gguf_folder
+    from edgespec.gguf.convert.model import check_writable
 
     recipe.check_for_gguf()
     _check_apart(recipe, destination)
@@ -211,3 +210,12 @@ def _check_output(bundle: Bundle, model: StoredModel, text: Calibration) -> None
             f"{model.source} gives logits that are not finite: its weights are damaged, or its "
             "training diverged"
         )
+
+
+def open_source(source: Name) -> Checkpoint:
+    """A GGUF file, a checkpoint folder or a Hugging Face id."""
+    if path := gguf_path(source):
+        from edgespec.gguf.convert.checkpoint import open_gguf_checkpoint
+
+        return open_gguf_checkpoint(path)
+    return open_checkpoint(source)

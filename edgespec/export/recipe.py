@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgespec.bundle import graph_names
-from edgespec.bundle.cache_modes import KV_MODES
 from edgespec.bundle.kinds import Name
-from edgespec.bundle.layout import MATRIX_PRECISIONS
+from edgespec.bundle.layout import KV_MODES, MATRIX_PRECISIONS
 from edgespec.bundle.manifest import Precision
 from edgespec.errors import UsageError
-from edgespec.runtime.arguments import check_choice, check_integer
+from edgespec.options import check_choice, check_integer
 
 # Raise it whenever the same inputs should give another export: cached ones are then made again.
 EXPORTER_VERSION = 3

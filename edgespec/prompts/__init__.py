@@ -4,7 +4,6 @@ The built-in sets are model-written, for this project, and share no prompt. Thei
 passages are fiction or general knowledge, and are not a source of facts.
 """
 
-from edgespec.prompts.files import Prompt, builtin_prompts, read_prompts
-from edgespec.prompts.sample import even_sample
+from edgespec.prompts.files import Prompt, builtin_prompts, even_sample, read_prompts
 
 __all__ = ["Prompt", "builtin_prompts", "even_sample", "read_prompts"]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -184,3 +185,23 @@ def _text_of(value: object, key: str) -> str:
 def _refuse_surrogates(text: str, key: str) -> None:
     if _SURROGATE.search(text):
         raise ValueError(f'"{key}" is not valid Unicode: it holds a lone surrogate')
+
+
+def even_sample(prompts: Sequence[Prompt], limit: int | None) -> list[Prompt]:
+    """Up to `limit` prompts, with the categories taking turns in their order of appearance.
+
+    Each category's share is evenly spaced through it. None keeps every prompt.
+    """
+    if limit is not None and limit < 1:
+        raise UsageError(f"the prompt limit must be at least 1, not {limit}")
+    groups: dict[str, list[Prompt]] = {}
+    for prompt in prompts:
+        groups.setdefault(prompt.category, []).append(prompt)
+    every_turn = [(turn, name) for name, group in groups.items() for turn in range(len(group))]
+    turns = sorted(every_turn, key=lambda entry: entry[0])[:limit]
+    shares = Counter(name for _, name in turns)
+    # The middle of each of a category's equal stretches.
+    return [
+        groups[name][(2 * turn + 1) * len(groups[name]) // (2 * shares[name])]
+        for turn, name in turns
+    ]

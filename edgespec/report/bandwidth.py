@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from edgespec.backends.native.extension import kernel_sets
+from edgespec.device import MAX_THREADS
 from edgespec.errors import EdgespecError
-from edgespec.runtime.arguments import check_integer
-from edgespec.runtime.backends.extension import kernel_sets
-from edgespec.runtime.device import MAX_THREADS
+from edgespec.options import check_integer
 
 _MEBIBYTE = 1 << 20
 _BUFFER_MEBIBYTES = 512

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from edgespec.backends.onnx.graphs import cpu_graph
 from edgespec.bundle.graph_names import PACKED
 from edgespec.bundle.manifest import Architecture, Bundle, Loss, Precision, StoredModel
 from edgespec.bundle.reading import verify_hashes
 from edgespec.bundle.traffic import pass_bytes, trimmed_rows, usual_precision
-from edgespec.runtime.backends.onnx_graphs import cpu_graph
-from edgespec.runtime.sources.contract import Facts, Source
+from edgespec.sources import Facts, Source
 
 _SCALE_BYTES = 2
 _VALUE_STRIP = 64  # the native cache stores a head's values in whole strips

@@ -6,13 +6,14 @@ import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from edgespec.backends.native import extension
+from edgespec.backends.onnx import providers as onnx_providers
 from edgespec.bundle.manifest import Bundle
+from edgespec.device import cpu_name, default_threads
 from edgespec.errors import EdgespecError
+from edgespec.gguf.llama_library import describe_build
 from edgespec.report.bandwidth import memory_bandwidth
 from edgespec.report.provider_checks import ProviderCheck, check_providers
-from edgespec.runtime.backends import extension, onnx_providers
-from edgespec.runtime.backends.llama_library import describe_build
-from edgespec.runtime.device import cpu_name, default_threads
 
 OPTIONAL_PACKAGES = {  # and what each is for
     "tokenizers": "export, and faster tokenizing",

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.backends.onnx.backend import OnnxBackend
 from edgespec.bundle.layout import is_optional, tensor_shapes
 from edgespec.bundle.manifest import Architecture, Bundle, Layer, Manifest, Rotary, Text
 from edgespec.errors import EdgespecError
-from edgespec.runtime.backends.onnx import OnnxBackend
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,19 @@ from time import perf_counter
 
 import numpy as np
 
-from edgespec.runtime.backends.contract import Logits
-from edgespec.runtime.depth import Schedule
-from edgespec.runtime.grammar import Grammar
-from edgespec.runtime.planner import Planner
+from edgespec.backends.contract import Logits
+from edgespec.backends.top import log_softmax
+from edgespec.runtime.early_exit import Schedule
 from edgespec.runtime.results import Chunk, FinishReason, Result, Stats, TokenLogprob
 from edgespec.runtime.round import decode_round
 from edgespec.runtime.sampling import Sampler
 from edgespec.runtime.sequence import CachedSequence
 from edgespec.runtime.settings import Settings
-from edgespec.runtime.speculation import Speculation
-from edgespec.runtime.text.codec import TextCodec
-from edgespec.runtime.text.stream import TextStream
-from edgespec.runtime.top import log_softmax
+from edgespec.runtime.speculate.planner import Planner
+from edgespec.runtime.speculate.speculation import Speculation
+from edgespec.text.codec import TextCodec
+from edgespec.text.grammar import Grammar
+from edgespec.text.stream import TextStream
 
 
 class Answer:

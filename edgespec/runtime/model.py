@@ -12,18 +12,17 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
+from edgespec.backends.contract import Logits
 from edgespec.errors import EdgespecError, UsageError
+from edgespec.options import check_integer
 from edgespec.runtime.answer import Answer
-from edgespec.runtime.arguments import check_integer
-from edgespec.runtime.backends.contract import Logits
-from edgespec.runtime.depth import Schedule, describe_loss
-from edgespec.runtime.early_exit import EarlyExitSetting, parse_early_exit
-from edgespec.runtime.grammar import GrammarFactory
+from edgespec.runtime.early_exit import EarlyExitSetting, Schedule, describe_loss, parse_early_exit
 from edgespec.runtime.parts import Parts
 from edgespec.runtime.results import Chunk, Result
 from edgespec.runtime.settings import Keywords, Settings
-from edgespec.runtime.text.codec import PromptTooLong, TextCodec
 from edgespec.runtime.turns import Outcome, Reentered, Turns
+from edgespec.text.codec import PromptTooLong, TextCodec
+from edgespec.text.grammar import GrammarFactory
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 

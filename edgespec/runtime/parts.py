@@ -4,20 +4,19 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgespec.bundle.integrity import OpenFile
+from edgespec.backends.choice import Hardware
+from edgespec.backends.contract import TrimsHead
 from edgespec.bundle.tables import Tables
 from edgespec.errors import EdgespecError
-from edgespec.runtime.arguments import check_integer
-from edgespec.runtime.backends.contract import TrimsHead
-from edgespec.runtime.backends.opening import Hardware
-from edgespec.runtime.drafters.draft_model import DraftModel
-from edgespec.runtime.drafters.shallow import shallow_draft
+from edgespec.integrity import OpenFile
+from edgespec.options import check_integer
 from edgespec.runtime.sequence import CachedSequence
-from edgespec.runtime.sources.bundled import Bundled
-from edgespec.runtime.sources.contract import Facts, Source
-from edgespec.runtime.speculation import Speculation
-from edgespec.runtime.text.codec import TextCodec
-from edgespec.runtime.text.contract import first_difference
+from edgespec.runtime.speculate.drafters.draft_model import DraftModel
+from edgespec.runtime.speculate.drafters.shallow import shallow_draft
+from edgespec.runtime.speculate.speculation import Speculation
+from edgespec.sources import Bundled, Facts, Source
+from edgespec.text.codec import TextCodec
+from edgespec.text.contract import first_difference
 
 _SMALL_MODEL_OVERHEAD = 1.25  # its attention and its many short stages weigh more
 _UNCALIBRATED_HEAD_SHARE = 0.4

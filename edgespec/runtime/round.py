@@ -4,11 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from time import perf_counter
 
-from edgespec.runtime.backends.contract import Logits
-from edgespec.runtime.planner import Planner
+from edgespec.backends.contract import Logits
 from edgespec.runtime.sampling import Sampler
 from edgespec.runtime.sequence import CachedSequence
-from edgespec.runtime.tree import Tree, root_of
+from edgespec.runtime.speculate.planner import Planner
+from edgespec.runtime.speculate.tree import Tree, root_of
 
 
 @dataclass(frozen=True)

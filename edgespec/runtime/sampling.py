@@ -12,10 +12,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.backends.contract import Logits
 from edgespec.errors import EdgespecError
-from edgespec.runtime.backends.contract import Logits
-from edgespec.runtime.grammar import Grammar
 from edgespec.runtime.settings import Settings
+from edgespec.text.grammar import Grammar
 
 _MIXERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
 _UNIFORM_BITS = 23  # as many as float32 holds with half a step to spare

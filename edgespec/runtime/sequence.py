@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from edgespec.runtime.backends.contract import Backend, Logits, SkipsLayers
-from edgespec.runtime.depth import Schedule
+from edgespec.backends.contract import Backend, Logits, SkipsLayers
+from edgespec.runtime.early_exit import Schedule
 
 
 class CachedSequence:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from edgespec.errors import UsageError
-from edgespec.runtime.arguments import check_integer, check_number
+from edgespec.options import check_integer, check_number
 from edgespec.runtime.early_exit import EarlyExitSetting, parse_early_exit
 
 DRAFTERS = ("draft", "suffix", "recycle", "self")

@@ -10,9 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from edgespec.errors import UsageError
-from edgespec.runtime.text.codec import check_nesting
 from edgespec.server.failures import client_left
 from edgespec.server.jobs import Body
+from edgespec.text.codec import check_nesting
 
 _UPLOAD_SECONDS = 30
 _MAX_BRACKETS = 300_000

@@ -8,8 +8,8 @@ from typing import Any
 
 from edgespec.errors import UsageError
 from edgespec.runtime.settings import MAX_LOGPROBS
-from edgespec.runtime.text.codec import check_count
-from edgespec.server.tool_calls import call_schema
+from edgespec.text.codec import check_count
+from edgespec.text.tool_calls import call_schema
 
 Body = dict[str, Any]
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from edgespec.runtime.model import Model
 from edgespec.runtime.results import Chunk, Result, TokenLogprob
-from edgespec.runtime.text.stream import TextStream
 from edgespec.server.jobs import Body, Job
-from edgespec.server.tool_calls import ToolCallSplitter
+from edgespec.text.stream import TextStream
+from edgespec.text.tool_calls import ToolCallSplitter
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 

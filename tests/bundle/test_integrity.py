@@ -65,7 +65,7 @@ def test_an_unfinished_copy_is_named(folder, backend):
 
 
 def test_only_files_that_changed_are_hashed_again(folder, monkeypatch):
-    from edgespec.bundle import integrity
+    from edgespec import integrity
 
     time.sleep(0.1)
     edgespec.load(folder).close()

@@ -8,7 +8,7 @@ import pytest
 from commands import command
 
 import edgespec
-from edgespec.report import figures
+from edgespec.report.bench import figures
 
 
 def test_run_streams_the_librarys_answer_and_one_line_of_figures(drafted_bundle):

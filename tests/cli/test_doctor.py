@@ -7,9 +7,9 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from edgespec.backends.native.extension import kernel_sets
 from edgespec.cli.doctor import doctor
 from edgespec.report import bandwidth
-from edgespec.runtime.backends.extension import kernel_sets
 
 # A fresh process, so that an import at the top of any module would be noticed.
 WITHOUT_MODULES = """

@@ -7,13 +7,13 @@ import typer
 from tiny_models import write_tiny_checkpoint
 from typer.testing import CliRunner
 
+from edgespec.backends.choice import Hardware
 from edgespec.bundle.manifest import Manifest, Speculation
 from edgespec.bundle.writing import write_manifest
 from edgespec.cli.inspect import inspect
 from edgespec.errors import EdgespecError
-from edgespec.export.checkpoint import open_checkpoint
+from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import copy_licences, copy_text, write_model
-from edgespec.runtime.backends.opening import Hardware
 
 LAYER_WEIGHTS = 64 * (64 + 32 + 32 + 64 + 3 * 96)
 NORM_BYTES = 5 * 64 * 4

@@ -10,7 +10,7 @@ import tiny_models
 from safetensors.numpy import load_file, save_file
 
 from edgespec.errors import EdgespecError
-from edgespec.export.checkpoint import open_checkpoint
+from edgespec.export.hf.checkpoint import open_checkpoint
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -6,11 +6,11 @@ import onnxruntime
 import pytest
 import tiny_models
 
+from edgespec.backends.onnx.backend import OnnxBackend
 from edgespec.bundle.reading import read_tensor
-from edgespec.export.checkpoint import open_checkpoint
+from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import write_model
 from edgespec.quant.grid import Quantized, dequantize
-from edgespec.runtime.backends.onnx import OnnxBackend
 
 TOKENS = np.random.default_rng(0).integers(0, 320, 6 * tiny_models.WINDOW).tolist()
 FLOAT32_NOISE = 5e-4  # the tiny weights are exact in float16, and logits are about 10

@@ -18,11 +18,11 @@ from tiny_models import (
 from tiny_tokenizers import BEGIN, END, write_byte_level
 
 import edgespec
-from edgespec.bundle.gguf_header import read_header
 from edgespec.errors import EdgespecError
-from edgespec.export.checkpoint import open_checkpoint
-from edgespec.export.gguf_model import write_gguf
+from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.pipeline import export_bundle
+from edgespec.gguf.convert.model import write_gguf
+from edgespec.gguf.header import read_header
 
 MARKED = {"<|turn|>": VOCABULARY, "<|over|>": VOCABULARY + 1}
 OWN_TEMPLATE = CHAT_TEMPLATE.replace("<|im_start|>", "<|turn|>").replace("<|im_end|>", "<|over|>")

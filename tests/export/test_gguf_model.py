@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from tiny_models import transformers_logits, write_tiny_checkpoint
 
-from edgespec.export.checkpoint import open_checkpoint
-from edgespec.export.gguf_model import GgufUnsupported, write_gguf
+from edgespec.export.hf.checkpoint import open_checkpoint
+from edgespec.gguf.convert.model import GgufUnsupported, write_gguf
 from edgespec.report.peers.llama_api import Attention, Weights
 
 

@@ -7,8 +7,8 @@ import pytest
 from tiny_models import CHAT_TEMPLATE, VOCABULARY, write_tiny_checkpoint
 from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
 
-from edgespec.export.checkpoint import open_checkpoint
-from edgespec.export.gguf_model import GgufUnsupported, write_gguf
+from edgespec.export.hf.checkpoint import open_checkpoint
+from edgespec.gguf.convert.model import GgufUnsupported, write_gguf
 from edgespec.report.peers.llama_api import Attention, Weights, library
 
 TEXTS = (

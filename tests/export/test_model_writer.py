@@ -10,7 +10,7 @@ from edgespec.bundle.reading import read_tensor
 from edgespec.bundle.writing import write_manifest
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export import weight_file
-from edgespec.export.checkpoint import open_checkpoint
+from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import check_same_tokens, copy_licences, copy_text, write_model
 from edgespec.quant import grid
 

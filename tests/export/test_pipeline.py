@@ -11,13 +11,13 @@ from safetensors.numpy import load_file, save_file
 from tiny_models import quick_recipe, write_bundle, write_tiny_checkpoint
 
 import edgespec
+from edgespec.backends.top import log_softmax
 from edgespec.bundle.reading import open_bundle, read_tensor, verify_hashes
 from edgespec.bundle.tables import read_tables
 from edgespec.errors import EdgespecError
-from edgespec.export import calibration, refinement
+from edgespec.export.calibrate import calibration, refinement
 from edgespec.export.pipeline import export_bundle
 from edgespec.export.recipe import Recipe
-from edgespec.runtime.top import log_softmax
 
 EXPORT = [sys.executable, "-P", "-m", "edgespec", "export"]
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from tiny_models import write_tiny_checkpoint
 
 import edgespec
-from edgespec.bundle.gguf_header import read_header
 from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.writing import write_manifest
-from edgespec.export.checkpoint import open_checkpoint
-from edgespec.export.gguf_model import write_gguf
+from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import copy_text, write_model
-from edgespec.export.sources import open_source
+from edgespec.export.pipeline import open_source
+from edgespec.gguf.convert.model import write_gguf
+from edgespec.gguf.header import read_header
 from fuzzers.mutating import scrambled
 
 ODD = [struct.pack("<I", n) for n in (0, 1, 2, 3, 8, 9, 33, 319, 320, 4096, 2**31 - 1, 2**32 - 1)]

@@ -1,6 +1,6 @@
 import pytest
 
-from edgespec.report.axes import linear_axis, log_axis
+from edgespec.report.render.axes import linear_axis, log_axis
 
 
 @pytest.mark.parametrize("values", [[1], [0.3, 0.3], [0.91, 1], [2, 57], [1e-4, 0.02], [3, 4e6]])

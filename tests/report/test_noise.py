@@ -14,14 +14,14 @@ import pytest
 from commands import command
 from made_up_reports import full_report
 
-from edgespec.report.page import render_page
+from edgespec.report.render.page import render_page
 
 FLAGS = ["--limit", 3, "--max-tokens", 12, "--early-exit", "off", "--pass-context", 8]
 
 
 @pytest.mark.parametrize("prompts", [2, 4, 6, 12])
 def test_the_interval_holds_the_true_ratio_95_times_in_100(prompts):
-    from edgespec.report.noise import ratio_interval
+    from edgespec.report.bench.noise import ratio_interval
 
     chance, held = random.Random(0), 0
     for _ in range(2000):
@@ -56,7 +56,7 @@ def test_a_headline_has_its_interval_and_acceptance_its_counts():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_busy_machine_is_noticed_and_told():
-    from edgespec.report.noise import watch_contention
+    from edgespec.report.bench.noise import watch_contention
 
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
         contention = watch_contention(len(os.sched_getaffinity(0)))

@@ -7,10 +7,10 @@ import pytest
 from made_up_reports import CATEGORIES, empty_report, full_report, markup_report, one_token_report
 from playwright.sync_api import sync_playwright
 
-from edgespec.report.columns import COLUMNS, GROUPS
-from edgespec.report.figures import PassCost, Row
-from edgespec.report.line_plots import roofline_plot
-from edgespec.report.page import render_page, speed_plot
+from edgespec.report.bench.figures import PassCost, Row
+from edgespec.report.render.columns import COLUMNS, GROUPS
+from edgespec.report.render.line_plots import roofline_plot
+from edgespec.report.render.page import render_page, speed_plot
 
 REPORTS = [full_report, empty_report, one_token_report, markup_report]
 CLIPPED_LABELS = """() => [...document.querySelectorAll("svg text")].filter(text => {

@@ -7,9 +7,9 @@ from made_up_reports import CATEGORIES, empty_report, full_report, markup_report
 from rich.cells import cell_len
 from rich.console import Console
 
-from edgespec.report.columns import COLUMNS
-from edgespec.report.figures import ALL
-from edgespec.report.terminal import print_report
+from edgespec.report.bench.figures import ALL
+from edgespec.report.render.columns import COLUMNS
+from edgespec.report.render.terminal import print_report
 
 
 def printed(report, width=100):

@@ -5,10 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from edgespec.runtime.chances import Chances
-from edgespec.runtime.costs import PassCosts
-from edgespec.runtime.draft_budget import DraftBudget
-from edgespec.runtime.pace import Pace
+from edgespec.runtime.speculate.acceptance import Chances
+from edgespec.runtime.speculate.budget import DraftBudget
+from edgespec.runtime.speculate.costs import Pace, PassCosts
 
 DEVICES = {
     "bound by memory": lambda rows: max(0.038 + 0.001 * rows, 0.0058 * rows),

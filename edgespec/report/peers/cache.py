@@ -5,10 +5,10 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from edgespec.bundle.integrity import file_digest
-from edgespec.bundle.workspace import workspace
+from edgespec.bundle.writing import workspace
 from edgespec.cache import entry_name, file_states, short_hash
-from edgespec.export.checkpoint import Checkpoint
+from edgespec.export.hf.checkpoint import Checkpoint
+from edgespec.integrity import file_digest
 
 _RECORD = ".edgespec-v1"  # holds a hash of all the other files
 

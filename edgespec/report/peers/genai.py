@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from edgespec.backends.onnx.providers import silence_telemetry
 from edgespec.errors import EdgespecError
-from edgespec.report.engine import Method, Timing
-from edgespec.report.peers.contract import PeerAbsent, PeerSetup
+from edgespec.report.peers.contract import Method, PeerAbsent, PeerSetup, Timing
 from edgespec.report.peers.genai_build import WEIGHTS, built_model
 from edgespec.report.peers.idle import wait_until_idle
-from edgespec.runtime.backends.onnx_providers import silence_telemetry
 
 Options = dict[str, int | bool]  # for GeneratorParams.set_speculative_options
 

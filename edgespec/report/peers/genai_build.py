@@ -7,7 +7,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from edgespec.export.checkpoint import Checkpoint
+from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.report.peers.cache import converted
 from edgespec.report.peers.contract import PeerAbsent, PeerSetup
 

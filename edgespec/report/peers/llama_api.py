@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError
+from edgespec.gguf import llama_library
 from edgespec.report.peers.contract import PeerAbsent
-from edgespec.runtime.backends import llama_library
 
 
 def library() -> Any:

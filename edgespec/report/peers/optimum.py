@@ -11,14 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from edgespec.backends.native.extension import kernel_sets
+from edgespec.backends.onnx.providers import silence_telemetry
 from edgespec.errors import EdgespecError
-from edgespec.export.checkpoint import Checkpoint
-from edgespec.report.engine import Method, Timing
+from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.report.peers.cache import converted
-from edgespec.report.peers.contract import PeerAbsent, PeerSetup
+from edgespec.report.peers.contract import Method, PeerAbsent, PeerSetup, Timing
 from edgespec.report.peers.idle import wait_until_idle
-from edgespec.runtime.backends.extension import kernel_sets
-from edgespec.runtime.backends.onnx_providers import silence_telemetry
 
 
 class OptimumPeer:

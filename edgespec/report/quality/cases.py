@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from edgespec.errors import UsageError
 from edgespec.prompts import Prompt
 from edgespec.report.quality.grading import expected_number, words
-from edgespec.runtime.text.codec import TextCodec
+from edgespec.text.codec import TextCodec
 
 NUMBER, PHRASE, RECALL = "exact match", "holds the phrase", "recall"
 ROUGE, ROUGE_TO_FLOAT = "ROUGE-L against the row's reference", "ROUGE-L against the float summary"

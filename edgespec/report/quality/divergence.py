@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.backends.contract import Logits
 from edgespec.errors import EdgespecError
 from edgespec.report.quality import figures
 from edgespec.report.quality.cases import RECALL, Case
+from edgespec.report.quality.figures import bootstrap
 from edgespec.report.quality.forcing import Reader, answer_logits, prompt_logits
-from edgespec.report.quality.intervals import bootstrap
 from edgespec.report.quality.store import Store
-from edgespec.runtime.backends.contract import Logits
 
 Scores = NDArray[np.float64]  # [tokens, 4], with the columns below
 _KL, _AGREES, _LOSS, _REFERENCE_LOSS = range(4)

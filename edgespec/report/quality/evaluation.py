@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from edgespec.backends.choice import Hardware
 from edgespec.bundle.manifest import Bundle
 from edgespec.cache import shelf
-from edgespec.export.checkpoint import Checkpoint
-from edgespec.export.progress import Progress, silent
+from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.loading import Loading, load_parts
+from edgespec.progress import Progress, silent
 from edgespec.prompts import Prompt
 from edgespec.report.peers import PeerSetup
 from edgespec.report.quality import figures
@@ -26,13 +27,10 @@ from edgespec.report.quality.reference import (
 )
 from edgespec.report.quality.store import Record, Store
 from edgespec.report.quality.tasks import greedy_reply, score_tasks
-from edgespec.report.tradeoffs.choices import Comparison
-from edgespec.report.tradeoffs.measuring import check_comparison, measure_tradeoffs
-from edgespec.runtime.backends.opening import Hardware
+from edgespec.report.quality.tradeoffs import Comparison, check_comparison, measure_tradeoffs
 from edgespec.runtime.model import Model
 from edgespec.runtime.parts import Parts
-from edgespec.runtime.sources.bundled import Bundled
-from edgespec.runtime.sources.contract import Source
+from edgespec.sources import Bundled, Source
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from edgespec.report.tradeoffs.figures import Tradeoffs
+import numpy as np
+
+_Z = 1.959964
+_RESAMPLES = 2000
+
 
 VERSION = 1
 
@@ -21,6 +25,25 @@ class Estimate:
     value: float
     low: float | None = None
     high: float | None = None
+
+
+def wilson(successes: int, trials: int) -> Estimate:
+    share, weight = successes / trials, _Z**2 / trials
+    centre = (share + weight / 2) / (1 + weight)
+    half = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
+    return Estimate(share, max(centre - half, 0.0), min(centre + half, 1.0))
+
+
+def bootstrap(totals: Sequence[float], counts: Sequence[int]) -> Estimate:
+    """sum(totals) / sum(counts). Whole groups are redrawn, as their members are not independent."""
+    sums, sizes = np.asarray(totals, np.float64), np.asarray(counts)
+    value = float(sums.sum() / sizes.sum())
+    if len(sums) < 2:
+        return Estimate(value)
+    random = np.random.default_rng(0)
+    draws = (random.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
+    low, high = np.percentile([sums[draw].sum() / sizes[draw].sum() for draw in draws], [2.5, 97.5])
+    return Estimate(value, float(low), float(high))
 
 
 @dataclass(frozen=True)
@@ -74,3 +97,28 @@ class Report:
     tasks: list[TaskScore]
     version: int = VERSION
     early_exit: Tradeoffs | None = None
+
+
+PLAIN, LOSSLESS, SMALLER = "full model", "lossless default", "smaller model"
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    """One setting, against plain decoding of the full model."""
+
+    name: str
+    method: str  # one of the three above, or a method of early exit
+    tokens_per_second: float
+    speedup: float
+    predicted_speedup: float | None  # by the weights' bytes
+    kv_saved: float | None  # of the cache that the answers take
+    agreement: Estimate
+    kl: Estimate
+    tasks: list[TaskScore]  # their reference is the full model
+
+
+@dataclass(frozen=True)
+class Tradeoffs:
+    prompts: int
+    tokens: int  # whose predictions were compared
+    points: list[Tradeoff]

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+from edgespec.backends.contract import Logits
 from edgespec.report.quality.cases import Case
-from edgespec.runtime.backends.contract import Logits
 from edgespec.runtime.sequence import CachedSequence
 
 _PASS_ROWS = 32  # 33 MB of logits with a vocabulary of 260,000

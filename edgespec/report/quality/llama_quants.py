@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from edgespec.backends.contract import Logits
 from edgespec.errors import UsageError
-from edgespec.export.checkpoint import Checkpoint
+from edgespec.export.hf.checkpoint import Checkpoint
+from edgespec.options import check_choice
 from edgespec.report.peers.contract import PeerAbsent, PeerSetup
 from edgespec.report.peers.llama import gguf_file
 from edgespec.report.peers.llama_api import Attention, Context, Weights, library
 from edgespec.report.quality.cases import shared_length
 from edgespec.report.quality.figures import Contender, Divergence
 from edgespec.report.quality.forcing import Reader
-from edgespec.runtime.arguments import check_choice
-from edgespec.runtime.backends.contract import Logits
 
 _ENGINE = "llama.cpp"
 # Those that llama.cpp makes without an importance matrix.

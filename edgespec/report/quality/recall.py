@@ -6,7 +6,7 @@ import random
 from edgespec.errors import UsageError
 from edgespec.prompts import Prompt
 from edgespec.report.quality.cases import RECALL, Case, encode, own_text
-from edgespec.runtime.text.codec import TextCodec
+from edgespec.text.codec import TextCodec
 
 DEFAULT_TOKENS = 2048
 ANSWER_TOKENS = 32

@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Sequence
 from typing import BinaryIO
 
+from edgespec.backends.choice import Hardware
+from edgespec.backends.contract import Backend, Logits
 from edgespec.bundle.manifest import Bundle
-from edgespec.export.progress import Progress
+from edgespec.progress import Progress
 from edgespec.report.quality.cases import Case
 from edgespec.report.quality.divergence import check_finite
 from edgespec.report.quality.forcing import SequenceReader, answer_logits, catch_up, prompt_logits
 from edgespec.report.quality.store import Record, Reply, Store, write_logits, write_record
 from edgespec.report.quality.tasks import greedy_reply
-from edgespec.runtime.backends.contract import Backend, Logits
-from edgespec.runtime.backends.opening import Hardware
 from edgespec.runtime.model import Model
 from edgespec.runtime.parts import Parts, open_parts
-from edgespec.runtime.sources.bundled import Bundled
+from edgespec.sources import Bundled
 
 _STAGE = "Running the reference"
 

@@ -10,15 +10,15 @@ from edgespec.bundle.reading import open_bundle, verified
 from edgespec.bundle.writing import staged_folder, write_manifest
 from edgespec.cache import entry_name, file_states, shelf
 from edgespec.errors import EdgespecError
-from edgespec.export.checkpoint import Checkpoint, open_checkpoint
+from edgespec.export.hf.checkpoint import Checkpoint, open_checkpoint
 from edgespec.export.model_writer import copy_text, write_model
-from edgespec.export.progress import Progress
+from edgespec.export.pipeline import open_source
 from edgespec.export.recipe import EXPORTER_VERSION
-from edgespec.export.sources import open_source
 from edgespec.loading import find_bundle
-from edgespec.runtime.sources.contract import Facts, Source
-from edgespec.runtime.text.contract import first_difference
-from edgespec.runtime.text.tokenizer import load_tokenizer
+from edgespec.progress import Progress
+from edgespec.sources import Facts, Source
+from edgespec.text.contract import first_difference
+from edgespec.text.tokenizer import load_tokenizer
 
 
 def open_reference(name: str) -> Bundle | Checkpoint:

@@ -16,12 +16,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from edgespec.bundle.integrity import BLANK_SEAL, check_seal, seal_file
+from edgespec.backends.contract import Logits
 from edgespec.bundle.manifest import Bundle
-from edgespec.bundle.workspace import workspace
+from edgespec.bundle.writing import workspace
 from edgespec.errors import EdgespecError
+from edgespec.integrity import BLANK_SEAL, check_seal, seal_file
 from edgespec.report.quality.cases import Case
-from edgespec.runtime.backends.contract import Logits
 
 VERSION = 2  # raise it when the files, or the reference's arithmetic, change
 MAX_BYTES = 8 << 30

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from edgespec.report.quality import grading
 from edgespec.report.quality.cases import NUMBER, ROUGE, ROUGE_TO_FLOAT, Case
-from edgespec.report.quality.figures import Estimate, TaskScore
-from edgespec.report.quality.intervals import bootstrap, wilson
+from edgespec.report.quality.figures import Estimate, TaskScore, bootstrap, wilson
 from edgespec.report.quality.store import Reply
 from edgespec.runtime.model import Model
 

@@ -1,9 +1,9 @@
 import pytest
 from tiny_models import quick_recipe, write_tiny_checkpoint
 
-from edgespec.export.checkpoint import open_checkpoint
-from edgespec.export.gguf_model import write_gguf
+from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.pipeline import export_gguf
+from edgespec.gguf.convert.model import write_gguf
 
 
 @pytest.fixture(scope="session")

@@ -10,10 +10,10 @@ from scripted import make_guessing_cheap
 from tiny_models import write_bundle
 
 import edgespec
+from edgespec.backends.choice import Hardware
+from edgespec.backends.llamacpp.context import REPACKED_ROWS
 from edgespec.errors import EdgespecError, UsageError
-from edgespec.runtime.backends.llama_context import REPACKED_ROWS
-from edgespec.runtime.backends.opening import Hardware
-from edgespec.runtime.sources.gguf_file import GgufFile
+from edgespec.gguf.source import GgufFile
 
 pytestmark = pytest.mark.usefixtures("llama")
 

@@ -9,11 +9,11 @@ from backend_checks import TOKENS
 import edgespec
 from edgespec.bundle.reading import open_bundle, read_tensor
 from edgespec.errors import EdgespecError, UsageError
-from edgespec.export.checkpoint import open_checkpoint
-from edgespec.export.gguf_layout import gguf_name
-from edgespec.export.gguf_model import write_stored
+from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.pipeline import export_bundle, export_gguf
 from edgespec.export.recipe import Recipe
+from edgespec.gguf.convert.layout import gguf_name
+from edgespec.gguf.convert.model import write_stored
 from edgespec.quant.grid import Quantized, dequantize
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

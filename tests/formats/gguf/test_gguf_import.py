@@ -12,16 +12,15 @@ from tiny_tokenizers import write_sentencepiece
 from tokenizers import Tokenizer
 
 import edgespec
-from edgespec.bundle.gguf_header import read_header
 from edgespec.bundle.reading import read_tensor
 from edgespec.errors import EdgespecError
-from edgespec.export.checkpoint import open_checkpoint
-from edgespec.export.gguf_model import write_gguf
-from edgespec.export.pipeline import export_bundle
+from edgespec.export.hf.checkpoint import open_checkpoint
+from edgespec.export.pipeline import export_bundle, open_source
 from edgespec.export.recipe import Recipe
-from edgespec.export.sources import open_source
+from edgespec.gguf.convert.model import write_gguf
+from edgespec.gguf.header import read_header
+from edgespec.gguf.tokenizer import LlamaTokenizer
 from edgespec.quant.grid import Quantized, dequantize
-from edgespec.runtime.text.llama_tokenizer import LlamaTokenizer
 
 
 def quantised(llama, path, kind):

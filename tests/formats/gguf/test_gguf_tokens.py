@@ -7,10 +7,10 @@ from tiny_models import edit_json, write_tiny_checkpoint
 from tiny_tokenizers import write_byte_level, write_sentencepiece
 
 from edgespec.errors import EdgespecError
-from edgespec.export import gguf_model
-from edgespec.export.checkpoint import open_checkpoint
-from edgespec.export.sources import open_source
-from edgespec.runtime.text.tokenizer import load_tokenizer
+from edgespec.export.hf.checkpoint import open_checkpoint
+from edgespec.export.pipeline import open_source
+from edgespec.gguf.convert import model as gguf_model
+from edgespec.text.tokenizer import load_tokenizer
 
 PHI = ["<unk>", "<|endoftext|>", "<|user|>", "<|end|>"]
 TEMPLATE = "{% for m in messages %}<|user|>\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -32,7 +32,7 @@ def checkpoint(folder, write, markers, stripping=(), **stages):
 
 
 def stock(path):
-    from edgespec.runtime.text.llama_tokenizer import LlamaTokenizer
+    from edgespec.gguf.tokenizer import LlamaTokenizer
 
     return LlamaTokenizer(path)
 

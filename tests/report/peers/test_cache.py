@@ -1,7 +1,7 @@
 import pytest
 from tiny_models import write_tiny_checkpoint
 
-from edgespec.export.checkpoint import open_checkpoint
+from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.report.peers.cache import converted
 
 

@@ -10,7 +10,7 @@ from tiny_models import STOP_TOKENS, transformers_logits, write_tiny_checkpoint
 from tokenizers import Tokenizer
 
 from edgespec.errors import EdgespecError, UsageError
-from edgespec.export.checkpoint import open_checkpoint
+from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.report.peers import PEERS, PeerAbsent, PeerSetup, open_peer
 from edgespec.report.peers.llama_api import Context
 

@@ -27,7 +27,7 @@ from edgespec.report.quality.llama_quants import parse_quantisations
 from edgespec.report.quality.recall import recall_cases
 from edgespec.report.quality.store import Store, write_logits
 from edgespec.runtime.sequence import CachedSequence
-from edgespec.runtime.text.codec import TextCodec
+from edgespec.text.codec import TextCodec
 
 
 def asks(text, **fields):

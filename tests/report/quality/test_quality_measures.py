@@ -9,7 +9,7 @@ import pytest
 from edgespec.prompts import builtin_prompts
 from edgespec.report.quality import cases, grading
 from edgespec.report.quality.divergence import compare, summarize
-from edgespec.report.quality.intervals import bootstrap, wilson
+from edgespec.report.quality.figures import bootstrap, wilson
 from edgespec.report.quality.store import Reply
 from edgespec.report.quality.tasks import score_tasks
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from edgespec.export.answers import Sample
-from edgespec.export.successors import successor_tables
-from edgespec.runtime.drafters.recycling import RecyclingDrafter
-from edgespec.runtime.drafters.suffix import SuffixDrafter
-from edgespec.runtime.top import _top_in_numpy, top_tokens
-from edgespec.runtime.tree import root_of
+from edgespec.backends.top import _top_in_numpy, top_tokens
+from edgespec.export.calibrate.answers import Sample
+from edgespec.export.draft.successors import successor_tables
+from edgespec.runtime.speculate.drafters.recycling import RecyclingDrafter
+from edgespec.runtime.speculate.drafters.suffix import SuffixDrafter
+from edgespec.runtime.speculate.tree import root_of
 
 
 def first_guesses(drafter, *context):

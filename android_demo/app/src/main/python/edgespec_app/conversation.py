@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from edgespec import EdgespecError, Model, Result
-from edgespec.runtime.text.history import Messages, latest_turns
+from edgespec.text.codec import Messages, latest_turns
 
 
 class Conversation:

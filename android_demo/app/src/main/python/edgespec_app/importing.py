@@ -10,7 +10,7 @@ from typing import BinaryIO
 from edgespec.bundle.manifest import MANIFEST_NAME, FileRecord
 from edgespec.bundle.parsing import MAX_MANIFEST_BYTES, parse_manifest
 from edgespec.errors import EdgespecError
-from edgespec.export.progress import Progress
+from edgespec.progress import Progress
 from edgespec_app.footprint import check_room, needed_bytes
 from edgespec_app.phone import Phone
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from edgespec.bundle.reading import open_bundle
-from edgespec.export.progress import Progress
+from edgespec.progress import Progress
 from edgespec.report.bandwidth import buffer_mebibytes
 from edgespec_app.footprint import check_room, context_of, needed_bytes
 
@@ -16,8 +16,8 @@ def report_page(bundle: Path, free: int, prompts: int, tokens: int, progress: Pr
 
     # Imported late, so that the app starts sooner.
     from edgespec.loading import Loading
-    from edgespec.report.benchmark import Plan, run_benchmark
-    from edgespec.report.page import render_page
+    from edgespec.report.bench.benchmark import Plan, run_benchmark
+    from edgespec.report.render.page import render_page
 
     loading = Loading(str(bundle), backend="native", context=context_of(manifest))
     plan = Plan(loading, limit=prompts, max_tokens=tokens)

@@ -1,0 +1,101 @@
+"""A backend over an engine that holds a single line of tokens. Each branch costs a pass."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from edgespec.backends.contract import Logits
+from edgespec.backends.pending import PendingTree
+from edgespec.errors import EdgespecError
+
+
+class Line(Protocol):
+    prompt_rows: int
+    head_rows: int
+
+    def run(self, tokens: Sequence[int], start: int, logits: Logits) -> None:
+        """Append tokens to the `start` that it holds. Fills `logits` for the last of them."""
+
+    def rewind(self, length: int) -> int:
+        """Returns the length reached."""
+
+    def cache_bytes(self, length: int) -> int: ...
+
+    def close(self) -> object: ...
+
+
+class Chained:
+    trees = batch_invariant = False
+
+    def __init__(
+        self, line: Line, name: str, vocabulary: int, context: int, row_counts: tuple[int, ...] = ()
+    ) -> None:
+        self.name, self.context, self.row_counts = name, context, row_counts
+        self.prompt_rows, self._line, self._vocabulary = line.prompt_rows, line, vocabulary
+        self._committed: list[int] = []
+        self._pending: list[int] = []
+        self._tree = PendingTree(0)
+        self._held: list[int] = []  # by the engine
+
+    @property
+    def length(self) -> int:
+        return len(self._committed)
+
+    @property
+    def kv_bytes(self) -> int:
+        return self._line.cache_bytes(self.length)
+
+    def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
+        if len(tokens) != len(parents) or not 0 <= outputs <= len(tokens):
+            raise ValueError("each token needs a parent, and outputs cannot outnumber tokens")
+        if not all(0 <= token < self._vocabulary for token in tokens):
+            raise EdgespecError(f"token ids must be from 0 to {self._vocabulary - 1}")
+        first, silent = len(self._pending), len(tokens) - outputs
+        self._tree.extend(parents, self.context)
+        self._pending += tokens
+        logits = np.empty((outputs, self._line.head_rows), np.float32)
+        starts = [row for row, parent in enumerate(parents) if not row or parent != first + row - 1]
+        for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True):
+            wanted = logits[max(start - silent, 0) : max(stop - silent, 0)]
+            self._reach(self._line_to(first + stop - 1), wanted)
+        return logits
+
+    def commit(self, path: Sequence[int]) -> None:
+        if not self._tree.is_chain(path):
+            raise ValueError("the path is not a chain of pending nodes")
+        self._committed += [self._pending[node] for node in path]
+        self.truncate(self.length)
+
+    def truncate(self, length: int) -> int:
+        del self._committed[max(length, 0) :]
+        self._pending, self._tree = [], PendingTree(self.length)
+        if not self._committed:  # a cold start must not find old tokens in the engine
+            del self._held[self._line.rewind(0) :]
+        return self.length
+
+    def end_prompt(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._line.close()
+
+    def _line_to(self, node: int) -> list[int]:
+        path = []
+        while node >= 0:
+            path.append(self._pending[node])
+            node = self._tree.parents[node]
+        return self._committed + path[::-1]
+
+    def _reach(self, line: list[int], logits: Logits) -> None:
+        held, silent = self._held, len(line) - len(logits)
+        shared = min(len(held), silent)
+        if held[:shared] != line[:shared]:
+            shared = next(i for i, (a, b) in enumerate(zip(held, line, strict=False)) if a != b)
+        if shared < len(held):
+            del held[self._line.rewind(shared) :]
+        while (start := len(held)) < len(line):
+            stop = min(start + self.prompt_rows, len(line))
+            wanted = logits[max(start - silent, 0) : max(stop - silent, 0)]
+            self._line.run(line[start:stop], start, wanted)
+            held += line[start:stop]

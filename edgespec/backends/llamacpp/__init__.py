@@ -1,0 +1,1 @@
+"""The `gguf` backend, which runs a GGUF file through llama.cpp."""

@@ -1,0 +1,1 @@
+"""The backend that runs our own C++ kernels."""

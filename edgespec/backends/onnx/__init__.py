@@ -1,0 +1,1 @@
+"""The backend that runs ONNX graphs through ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""Fits the rounding of weights and cache to the target's own answers."""

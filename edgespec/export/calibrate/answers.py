@@ -1,0 +1,126 @@
+"""Has the target answer the calibration prompts, and notes what it thought at each token."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from edgespec.backends.contract import Backend
+from edgespec.backends.top import Top, top_tokens
+from edgespec.errors import UsageError
+from edgespec.prompts import Prompt
+from edgespec.runtime.sequence import CachedSequence
+from edgespec.runtime.speculate.drafters.contract import NOTED_TOKENS
+from edgespec.text.codec import TextCodec
+
+_BATCH = 16  # answers written side by side, as branches of one tree
+ANSWER_TOKENS = 176
+_PROMPT_TOKENS = 512
+_TEMPERATURE = 0.6  # greedy answers would repeat themselves
+
+
+@dataclass
+class Sample:
+    """Row i of `top` and `logprobs` is the target's view of `tokens[start + i]`."""
+
+    tokens: list[int]
+    start: int
+    is_text: bool = False  # written by someone else, and only read by the target
+    top: list[list[int]] = field(default_factory=list)
+    logprobs: list[list[float]] = field(default_factory=list)
+
+
+def encode_prompts(codec: TextCodec, prompts: Sequence[Prompt], context: int) -> Iterator[Sample]:
+    """Long texts are cut into pieces, and long prompts keep their end."""
+    longest = max(2, min(_PROMPT_TOKENS, context // 2))
+    for prompt in prompts:
+        if prompt.messages is None:
+            tokens = codec.encode_prompt(prompt.text or "", raw=True)
+            for start in range(0, len(tokens) - 1, longest):
+                yield Sample(tokens[start : start + longest], 1, is_text=True)
+            continue
+        try:
+            tokens = codec.encode_prompt(prompt.messages)
+        except UsageError:  # no template, or one that refuses these roles
+            text = "\n\n".join(str(message["content"]) for message in prompt.messages)
+            tokens = codec.encode_prompt(text + "\n\n", raw=True)
+        yield Sample(tokens[-longest:], min(len(tokens), longest))
+
+
+def write_answers(
+    backend: Backend,
+    samples: Sequence[Sample],
+    stop_tokens: Collection[int],
+    expired: Callable[[], bool],
+) -> Iterator[Sample]:
+    """Fill in the samples, a batch at a time, until time has expired."""
+    sequence = CachedSequence(backend)
+    for first in range(0, len(samples), _BATCH):
+        batch = samples[first : first + _BATCH]
+        for text in (sample for sample in batch if sample.is_text):
+            if not expired():
+                text.top, text.logprobs = read_through(
+                    sequence, text.tokens, text.start, NOTED_TOKENS
+                )
+        prompts = [sample for sample in batch if not sample.is_text]
+        if prompts and not expired():
+            _answer_together(sequence, prompts, stop_tokens, expired, seed=first)
+        yield from (sample for sample in batch if sample.top)
+
+
+def read_through(sequence: CachedSequence, tokens: list[int], start: int, k: int) -> Top:
+    """A model's k likeliest tokens at each position from `start` on."""
+    sequence.extend(tokens[sequence.rewind(tokens[: start - 1]) : start - 1], 0, bool)
+    top: Top = [], []
+    for first in range(start - 1, len(tokens) - 1, sequence.backend.prompt_rows):
+        part = tokens[first : min(first + sequence.backend.prompt_rows, len(tokens) - 1)]
+        columns, logprobs = top_tokens(sequence.append(part, len(part)), k)
+        top[0].extend(columns)
+        top[1].extend(logprobs)
+    return top
+
+
+def _answer_together(
+    sequence: CachedSequence,
+    samples: list[Sample],
+    stop_tokens: Collection[int],
+    expired: Callable[[], bool],
+    seed: int,
+) -> None:
+    backend, random = sequence.backend, np.random.default_rng(seed)
+    columns = zip(*(sample.tokens[:-1] for sample in samples), strict=False)
+    shared = next((i for i, column in enumerate(columns) if len(set(column)) > 1), 0)
+    prefix = samples[0].tokens[:shared]
+    sequence.extend(prefix[sequence.rewind(prefix) :], 0, bool)
+
+    tokens: list[int] = []
+    parents: list[int] = []
+    open_answers = []  # each with the pending node that its last token follows
+    for sample in samples:
+        parent = -1
+        for token in sample.tokens[shared:-1]:
+            parents.append(parent)
+            parent = len(tokens)
+            tokens.append(token)
+        open_answers.append((sample, parent))
+    for first in range(0, len(tokens), backend.prompt_rows):
+        if expired():
+            return
+        rows = slice(first, first + backend.prompt_rows)
+        backend.forward(tokens[rows], parents[rows], 0)
+
+    nodes = len(tokens)
+    while open_answers and not expired():
+        last_tokens = [sample.tokens[-1] for sample, _ in open_answers]
+        logits = backend.forward(last_tokens, [p for _, p in open_answers], len(open_answers))
+        top, logprobs = top_tokens(logits, NOTED_TOKENS)
+        scores = np.array(logprobs) / _TEMPERATURE + random.gumbel(size=np.shape(logprobs))
+        going_on = []
+        for row, (sample, _) in enumerate(open_answers):
+            sample.tokens.append(top[row][scores[row].argmax()])
+            sample.top.append(top[row])
+            sample.logprobs.append(logprobs[row])
+            full = len(sample.top) == ANSWER_TOKENS or len(sample.tokens) == backend.context
+            if not full and sample.tokens[-1] not in stop_tokens:
+                going_on.append((sample, nodes + row))
+        nodes, open_answers = nodes + len(last_tokens), going_on

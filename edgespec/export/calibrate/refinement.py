@@ -1,0 +1,158 @@
+"""Calibrated 4-bit rounding of one layer, or of the head, from the inputs that it really gets."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.bundle.layout import head_name
+from edgespec.bundle.manifest import Architecture
+from edgespec.export.calibrate import float_model
+from edgespec.export.calibrate.float_model import INPUTS, LayerTensors, relative_error
+from edgespec.export.weight_file import WeightSource
+from edgespec.quant.cache import through_eight_bits, through_fixed, through_four_bits
+from edgespec.quant.compensation import feedback_of, quantize_compensated
+from edgespec.quant.grid import Quantized, dequantize
+from edgespec.quant.search import Floats, channel_scales, quantize_weighted
+
+# By "<tensor>.<what>": `rows` and `columns` are factors that leave the model's function as it is,
+# `codes` and `scales` round the tensor so rescaled, and `harm` is the error that this causes.
+Arrays = dict[str, NDArray[Any]]
+
+# Where each input's channel scaling is undone. `down` comes first, as it changes the rows of `up`.
+_UNDONE_IN = {"down": "up", "gate_up": "ffn_norm", "o": None, "qkv": "attention_norm"}
+_HARM_TOKENS = 320
+_SINK_TOKENS = 4  # these draw attention out of all proportion, and the cache keeps them precise
+_HEAD_SLAB = 8192
+
+
+def rescaled(values: Floats, arrays: Arrays, name: str, rows: slice | None = None) -> Floats:
+    if (factors := arrays.get(f"{name}.rows")) is not None:
+        values = (values.T * factors[rows or slice(None)]).T
+    if (factors := arrays.get(f"{name}.columns")) is not None:
+        values = values * factors
+    return values
+
+
+def round_layer(
+    tensors: LayerTensors,
+    moments: dict[str, Floats],
+    kept: Collection[str],
+    exact: Collection[str],
+    threads: int,
+) -> Arrays:
+    """Whole matrices of second moments allow error compensation; their diagonals, only scales.
+
+    The `kept` matrices need no rounding here, and the `exact` among them may not be rescaled.
+    """
+    arrays = Arrays()
+    for name, undone_in in _UNDONE_IN.items():
+        squares = moments.pop(name)
+        if all(matrix in kept for matrix in INPUTS[name]):
+            continue
+        feedback = feedback_of(squares) if squares.ndim == 2 else None
+        importance = feedback.importance if feedback else squares
+        weights = np.concatenate([rescaled(tensors[m], arrays, m) for m in INPUTS[name]])
+        scaling = np.ones(weights.shape[1], np.float32)
+        if undone_in and not any(part in exact for part in (undone_in, *INPUTS[name])):
+            scaling = channel_scales(weights, importance)
+            arrays[f"{undone_in}.rows"] = 1 / scaling
+        if feedback:
+            quantized = quantize_compensated(weights, feedback, scaling)
+        else:
+            quantized = quantize_weighted(weights * scaling, importance / scaling**2, threads)
+        first = 0
+        for matrix in INPUTS[name]:
+            rows = slice(first, first := first + len(tensors[matrix]))
+            arrays[f"{matrix}.columns"] = scaling
+            arrays[f"{matrix}.codes"] = quantized.codes[rows]
+            arrays[f"{matrix}.scales"] = quantized.scales[rows]
+    return arrays
+
+
+def round_head(source: WeightSource, stream: Floats) -> Arrays:
+    """Always compensated: the head's errors reach the logits undiluted."""
+    final = float_model.normalized(source.architecture, stream) * source.read("norm")
+    feedback, head = feedback_of(final.T @ final), head_name(source.tensor_names)
+    scaling = channel_scales(source.read(head, slice(0, _HEAD_SLAB)), feedback.importance)
+    slabs = [
+        quantize_compensated(source.read(head, slice(first, first + _HEAD_SLAB)), feedback, scaling)
+        for first in range(0, source.architecture.vocabulary, _HEAD_SLAB)
+    ]
+    return {
+        "norm.rows": 1 / scaling,
+        "head.columns": scaling,
+        "head.codes": np.concatenate([slab.codes for slab in slabs]),
+        "head.scales": np.concatenate([slab.scales for slab in slabs]),
+    }
+
+
+def matrix_harms(
+    architecture: Architecture,
+    index: int,
+    tensors: LayerTensors,
+    stream: Floats,
+    lengths: Sequence[int],
+    arrays: Arrays,
+) -> Arrays:
+    """What each rounded matrix, alone, does to the layer's output."""
+    lengths = float_model.leading(lengths, _HARM_TOKENS)
+    tensors = {name: rescaled(values, arrays, name) for name, values in tensors.items()}
+
+    def run(changed: LayerTensors) -> Floats:
+        layer = {**tensors, **changed}
+        return float_model.run_layer(architecture, index, layer, stream[: sum(lengths)], lengths)
+
+    exact, harms = run({}), Arrays()
+    for matrix in (matrix for matrices in INPUTS.values() for matrix in matrices):
+        if f"{matrix}.codes" not in arrays:
+            continue
+        rounded = dequantize(Quantized(arrays[f"{matrix}.codes"], arrays[f"{matrix}.scales"]))
+        harms[f"{matrix}.harm"] = np.array(relative_error(run({matrix: rounded}), exact))
+    return harms
+
+
+def cache_harms(
+    architecture: Architecture,
+    index: int,
+    tensors: LayerTensors,
+    stream: Floats,
+    lengths: Sequence[int],
+    peaks: Floats,
+) -> Arrays:
+    """What 4-bit keys, 4-bit values, and 8 bits for both do to the stream after attention."""
+
+    def rounded(entries: Floats) -> Floats:
+        return np.concatenate([entries[:_SINK_TOKENS], through_four_bits(entries[_SINK_TOKENS:])])
+
+    lengths = float_model.leading(lengths, _HARM_TOKENS)
+    run = partial(
+        float_model.run_attention, architecture, index, tensors, stream[: sum(lengths)], lengths
+    )
+    exact = run()
+    on_native = run(cache=lambda k, v: (through_eight_bits(k), through_eight_bits(v)))
+    on_onnx = run(cache=lambda k, v: (through_fixed(k, peaks[0]), through_fixed(v, peaks[1])))
+    return {
+        "cache.harm": np.array(max(relative_error(x, exact) for x in (on_native, on_onnx))),
+        "keys.harm": np.array(relative_error(run(cache=lambda k, v: (rounded(k), v)), exact)),
+        "values.harm": np.array(relative_error(run(cache=lambda k, v: (k, rounded(v))), exact)),
+    }
+
+
+class CachePeaks:
+    """A cache that changes nothing, and notes the largest size of each key and value channel."""
+
+    def __init__(self, architecture: Architecture, index: int) -> None:
+        rotary = architecture.layers[index].rotary
+        self._pairs = 0 if rotary is None else len(architecture.rotaries[rotary].frequencies)
+        self.peaks = np.zeros((2, architecture.kv_heads, architecture.head_dim), np.float32)
+
+    def __call__(self, keys: Floats, values: Floats) -> tuple[Floats, Floats]:
+        sizes, pairs = np.abs(keys), self._pairs
+        # At some later position, a pair will have turned wholly into either of its channels.
+        lengths = np.hypot(keys[..., :pairs], keys[..., pairs : 2 * pairs])
+        sizes[..., : 2 * pairs] = np.tile(lengths, 2)
+        self.peaks = np.maximum(self.peaks, [sizes.max(axis=0), np.abs(values).max(axis=0)])
+        return keys, values

@@ -1,0 +1,166 @@
+"""The early-exit stage of an export."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from edgespec.backends.choice import Hardware
+from edgespec.bundle.layout import adapter_shapes
+from edgespec.bundle.manifest import BLOCK, Adapters, Bundle, EarlyExit, StoredModel
+from edgespec.bundle.traffic import adapter_bytes, pass_bytes, sublayer_bytes
+from edgespec.errors import EdgespecError
+from edgespec.export.calibrate.answers import Sample
+from edgespec.export.early_exit.fitting import Fitted, fit_adapters
+from edgespec.export.early_exit.losses import measure_losses
+from edgespec.export.early_exit.probe import Probe
+from edgespec.export.early_exit.search import Trials, search_order
+from edgespec.export.recipe import Recipe
+from edgespec.export.resuming import load_arrays, save_arrays
+from edgespec.export.weight_file import place_in_order, round_to_nearest, write_weights
+from edgespec.progress import Progress
+from edgespec.runtime.early_exit import (
+    DEFAULT_SPEEDUP,
+    Depths,
+    EarlyExitSetting,
+    LoRADrop,
+    SkipDecode,
+)
+
+if TYPE_CHECKING:
+    from edgespec.backends.native.backend import NativeBackend
+
+_ADAPTERS_NAME = "adapters.data"
+_RANK_SHARE = 1 / 8  # of the hidden size
+_SKIPPABLE_SHARE = 0.6  # of a pass's bytes, which lets SkipDecode reach 2x
+_SPEEDUPS = (DEFAULT_SPEEDUP, 1.3, 1.5, 2.0)
+_SPLIT = 12  # of this many samples, one is for the search, one for the losses, and the rest fitted
+
+
+@dataclasses.dataclass(frozen=True)
+class _Budget:
+    search: tuple[int, int]  # samples, and tokens of each answer
+    rivals: tuple[int, ...]
+    losses: tuple[int, int]
+
+
+_QUICK = _Budget((3, 36), (1, *[2] * 7), (6, 40))
+_THOROUGH = _Budget((8, 96), (1, *[3] * 19), (10, 128))
+
+
+def prepare_early_exit(
+    bundle: Bundle, recipe: Recipe, samples: Sequence[Sample], work: Path, progress: Progress
+) -> EarlyExit | None:
+    """Writes the adapters' file, if the recipe asks for them."""
+    target = bundle.manifest.target
+    budget = _THOROUGH if recipe.lora_drop or recipe.effort == "best" else _QUICK
+    samples = [s for s in map(_with_answer, samples) if len(s.tokens) > s.start]
+    if not samples:
+        if recipe.lora_drop:
+            raise EdgespecError(f"cannot fit adapters: {target.source} ended every answer at once")
+        return None
+    # The first layer and the last feed-forward half always run.
+    sublayers = 2 * len(target.architecture.layers)
+    candidates = range(2, sublayers - 1) or range(sublayers - 1)
+    fitted: dict[int, Fitted] = {}
+    with _opened(bundle) as backend:
+        if recipe.lora_drop:
+            rest = [s for i, s in enumerate(samples) if i % _SPLIT > 1] or samples
+            report = partial(progress, "Fitting the adapters")
+            fitted = fit_adapters(
+                Probe(backend, bundle, rest), candidates, _rank(target), work, report
+            )
+        if saved := load_arrays(work / "order.npz"):
+            order = saved["order"].tolist()
+        else:
+            count, tokens = budget.search
+            # A prompt's rows cost time and tell nothing, so short ones are taken.
+            brief = sorted(
+                samples[::_SPLIT], key=lambda s: (len(s.tokens) - s.start < tokens, s.start)
+            )
+            probe = Probe(backend, bundle, _cut(brief[:count], tokens))
+            order = _search(target, probe, candidates, fitted, budget.rivals, progress)
+            save_arrays(work / "order.npz", {"order": order})
+    found = EarlyExit(tuple(order), (), _write_adapters(bundle, order, fitted) if fitted else None)
+    bundle = Bundle(bundle.folder, dataclasses.replace(bundle.manifest, early_exit=found))
+    count, tokens = budget.losses
+    depths, held_out = Depths(target, found), _cut((samples[1::_SPLIT] or samples)[:count], tokens)
+    with _opened(bundle) as backend:
+        report = partial(progress, "Measuring early exit's loss")
+        losses = measure_losses(backend, depths, _settings(depths, tokens), held_out, report)
+    return dataclasses.replace(found, losses=losses)
+
+
+@contextlib.contextmanager
+def _opened(bundle: Bundle) -> Iterator[NativeBackend]:
+    target = bundle.manifest.target
+    backend = Hardware("native").open(bundle, target, target.architecture.context, "int8")
+    with contextlib.closing(backend):
+        yield cast("NativeBackend", backend)
+
+
+def _search(
+    target: StoredModel,
+    probe: Probe,
+    candidates: Sequence[int],
+    fitted: Mapping[int, Fitted],
+    rivals: Sequence[int],
+    progress: Progress,
+) -> list[int]:
+    sizes = sublayer_bytes(target)
+    price = adapter_bytes(_placed(target, [0])) if fitted else 0
+    worth = {sublayer: max(sizes[sublayer] - price, 1) for sublayer in candidates}
+    return search_order(
+        Trials(probe, {sublayer: each.estimate for sublayer, each in fitted.items()}),
+        worth,
+        lambda order: sum(worth[s] for s in order) > _SKIPPABLE_SHARE * pass_bytes(target),
+        rivals=rivals,
+        progress=partial(progress, "Searching for layers to skip"),
+    )
+
+
+def _placed(target: StoredModel, order: Sequence[int]) -> Adapters:
+    shapes = adapter_shapes(order, target.architecture.hidden, _rank(target))
+    tensors = place_in_order(shapes, {name: "int8" for name, s in shapes.items() if len(s) == 2})
+    return Adapters(_rank(target), _ADAPTERS_NAME, tensors)
+
+
+def _write_adapters(bundle: Bundle, order: Sequence[int], fitted: Mapping[int, Fitted]) -> Adapters:
+    target = bundle.manifest.target
+    arrays = {f"adapters.{s}.{part}": x for s in order for part, x in fitted[s].tensors.items()}
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise EdgespecError(f"cannot fit adapters: {target.source} gives infinite activations")
+    adapters = _placed(target, order)
+    path = bundle.folder / adapters.weights
+    write_weights(path, lambda name, rows: arrays[name][rows], adapters.tensors, round_to_nearest)
+    return adapters
+
+
+def _settings(depths: Depths, horizon: int) -> list[EarlyExitSetting]:
+    """Each is cut to the model's reach, which very few layers make short."""
+    settings: list[EarlyExitSetting] = [SkipDecode(speedup, horizon) for speedup in _SPEEDUPS]
+    settings.append(SkipDecode(horizon=horizon, order="paper"))
+    if depths.found and depths.found.adapters:
+        settings += [LoRADrop(speedup=speedup) for speedup in _SPEEDUPS[:-1]]
+    cut = (dataclasses.replace(s, speedup=min(s.speedup or 1, depths.reach(s))) for s in settings)
+    return list(dict.fromkeys(cut))
+
+
+def _rank(target: StoredModel) -> int:
+    return max(round(_RANK_SHARE * target.architecture.hidden / BLOCK), 1) * BLOCK
+
+
+def _with_answer(sample: Sample) -> Sample:
+    """Text that was only read has no prompt, so its opening stands in for one."""
+    start = max(len(sample.tokens) // 4, 1) if sample.is_text else sample.start
+    return Sample(sample.tokens[:-1], start)
+
+
+def _cut(samples: Sequence[Sample], tokens: int) -> list[Sample]:
+    return [Sample(sample.tokens[: sample.start + tokens], sample.start) for sample in samples]

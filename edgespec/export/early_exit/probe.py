@@ -1,0 +1,92 @@
+"""Runs calibration answers through the native backend, one sublayer at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.backends.contract import Logits, Step
+from edgespec.bundle.manifest import Bundle
+from edgespec.bundle.reading import read_tensor
+from edgespec.export.calibrate.answers import Sample
+from edgespec.quant.grid import Quantized, dequantize
+from edgespec.quant.search import Floats
+from edgespec.runtime.sequence import CachedSequence
+
+if TYPE_CHECKING:
+    from edgespec.backends.native.backend import NativeBackend
+
+Rows = NDArray[np.bool_]
+
+
+class Probe:
+    """A stream is [rows, hidden]: one sample after another, less the opening that all share.
+
+    It owns the backend's cache while it is in use.
+    """
+
+    def __init__(self, backend: NativeBackend, bundle: Bundle, samples: Sequence[Sample]) -> None:
+        self._backend, self._bundle = backend, bundle
+        self.architecture = bundle.manifest.target.architecture
+        self.sublayers = 2 * len(self.architecture.layers)
+        columns = zip(*(sample.tokens[: sample.start - 1] for sample in samples), strict=False)
+        differing = (i for i, column in enumerate(columns) if len(set(column)) > 1)
+        shared = next(differing, min(sample.start for sample in samples) - 1)
+        opening = CachedSequence(backend)
+        opening.extend(samples[0].tokens[opening.rewind([]) : shared], 0, bool)
+        self._tokens = [token for sample in samples for token in sample.tokens[shared:]]
+        ends = accumulate((len(sample.tokens) - shared for sample in samples), initial=0)
+        self._spans = [slice(*span) for span in pairwise(ends)]
+        self.answers: Rows = np.concatenate(
+            [np.arange(shared, len(sample.tokens)) >= sample.start for sample in samples]
+        )
+
+    def embeddings(self) -> Floats:
+        target, rows = self._bundle.manifest.target, {}
+        for token in set(self._tokens):
+            values, scales = read_tensor(self._bundle, target, "embedding", slice(token, token + 1))
+            rows[token] = values if scales is None else dequantize(Quantized(values, scales))
+        stream: Floats = np.concatenate([rows[token] for token in self._tokens], dtype=np.float32)
+        return stream * np.float32(self.architecture.embedding_scale)
+
+    def run(self, sublayer: int, stream: Floats, running: Rows) -> Floats:
+        """The stream after these rows have run the sublayer. Attention sees no other row."""
+        stream = stream.copy()
+        steps = np.full((len(stream), self.sublayers), Step.SKIP, np.uint8)
+        steps[running, sublayer] = Step.RUN
+        if sublayer % 2:
+            stream[running] = self._alone(stream[running], steps[running], 0)[0]
+            return stream
+        for span in self._spans:
+            for rows in self._passes(span.stop - span.start):
+                part = slice(span.start + rows.start, span.start + rows.stop)
+                parents = range(rows.start - 1, rows.stop - 1)
+                self._backend.forward([0] * len(rows), parents, 0, steps[part], stream[part])
+            self._backend.commit([])
+        return stream
+
+    def logits(self, stream: Floats) -> Logits:
+        steps = np.full((len(stream), self.sublayers), Step.SKIP, np.uint8)
+        return np.concatenate(self._alone(stream.copy(), steps, 1)[1])
+
+    def _alone(
+        self, stream: Floats, steps: NDArray[np.uint8], outputs_a_row: int
+    ) -> tuple[Floats, list[Logits]]:
+        logits = []
+        for rows in self._passes(len(stream)):
+            count, part = len(rows), slice(rows.start, rows.stop)
+            logits.append(
+                self._backend.forward(
+                    [0] * count, [-1] * count, count * outputs_a_row, steps[part], stream[part]
+                )
+            )
+            self._backend.commit([])
+        return stream, logits
+
+    def _passes(self, rows: int) -> list[range]:
+        count = -(-rows // self._backend.prompt_rows)
+        return [range(rows * i // count, rows * (i + 1) // count) for i in range(count)]

@@ -1,0 +1,1 @@
+"""Reads Hugging Face checkpoints, from a folder or from the hub."""

@@ -1,0 +1,148 @@
+"""What a checkpoint says about text: its tokenizer, special and stop tokens, and chat template."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from edgespec.errors import EdgespecError
+from edgespec.export.hf.settings import Settings, read_json, read_text
+from edgespec.text.codec import TextCodec
+from edgespec.text.description import (
+    MALFORMED,
+    Description,
+    InMemory,
+    TokenizerFile,
+    read_description,
+    rewritten,
+)
+
+# Several chat models end a turn with one of these and list only the end of text as a stop.
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")
+
+
+def read_tokenizer_file(folder: Path) -> TokenizerFile:
+    """tokenizer.json, with the tokens that transformers adds to it from the files beside it."""
+    path = folder / "tokenizer.json"
+    saved = InMemory(path, read_text(path).encode())
+    as_saved, description = read_json(path), read_description(saved)
+    try:
+        _add_tokens(description, _listed_tokens(folder))
+    except MALFORMED as error:
+        raise EdgespecError(f"{path} or tokenizer_config.json has unreadable tokens") from error
+    return saved if description == as_saved else rewritten(saved, description)
+
+
+def _listed_tokens(folder: Path) -> Iterator[dict[str, Any]]:
+    """In the order in which transformers numbers those that are new."""
+    decoder = Settings.of_optional(folder / "tokenizer_config.json").section("added_tokens_decoder")
+    yield from (decoder.values[id] for id in sorted(decoder.values, key=int))
+    if not decoder.values:
+        older = Settings.of_optional(folder / "added_tokens.json").values
+        yield from ({"content": text} for text in sorted(older, key=older.__getitem__))
+    named = list(read_special_tokens(folder).values())
+    for config in (Settings.of_optional(folder / name).values for name in _CONFIGS):
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            more = config.get(key) or []
+            named += map(_text_of, more.values() if isinstance(more, dict) else more)
+    yield from ({"content": text, "special": True, "named": True} for text in named)
+
+
+def _add_tokens(description: Description, listed: Iterable[dict[str, Any]]) -> None:
+    known = _vocabulary(description)
+    added = {token["content"]: token for token in description.get("added_tokens") or ()}
+    size = max([*known.values(), *(token["id"] for token in added.values())]) + 1
+    for token in (token for token in listed if token["content"]):
+        text = token["content"]
+        # Being named changes no token that is there: a pad token may be a word that answers need.
+        if token.get("named") and (text in added or (text in known and text[0] not in "<[")):
+            continue
+        if text not in added:
+            added[text] = {"id": known.get(text, size), "content": text}
+            added[text] |= dict.fromkeys(_FLAGS, False) | {"normalized": not token.get("special")}
+            size += text not in known
+        added[text] |= {flag: bool(token[flag]) for flag in _FLAGS if flag in token}
+    description["added_tokens"] = list(added.values())
+
+
+def _vocabulary(description: Description) -> dict[str, int]:
+    listed = description["model"]["vocab"]
+    if isinstance(listed, list):  # Unigram: [token, score] in order of id
+        return {token: index for index, (token, _) in enumerate(listed)}
+    return dict(listed)
+
+
+def read_token_ids(file: TokenizerFile, vocabulary: int) -> dict[str, int]:
+    """Token -> id, but for added tokens that the model has no row for (Gemma 3's image token)."""
+    description = read_description(file)
+    try:
+        listed = _vocabulary(description)
+        highest = max(listed.values())
+        added = {entry["content"]: entry["id"] for entry in description.get("added_tokens") or ()}
+        ids = {token: index for token, index in (listed | added).items() if index < vocabulary}
+    except MALFORMED as error:
+        raise EdgespecError(f"{file.path} has no readable vocabulary") from error
+    if highest >= vocabulary:
+        raise EdgespecError(f"{file.path} has ids up to {highest}, but vocab_size is {vocabulary}")
+    return ids
+
+
+def check_rows(codec: TextCodec, vocabulary: int, end_token: str | None, where: object) -> None:
+    """A special token that no prompt or answer needs may lack its row, as pad tokens often do."""
+    framing = codec.chat.framing if codec.chat else frozenset()
+    for id, (text, special) in sorted(codec.tokenizer.added.items()):
+        if id >= vocabulary and (not special or id in framing or text == end_token):
+            raise EdgespecError(
+                f"{where}: the added token {text!r:.60} has the id {id}, but the embedding has "
+                f"only {vocabulary} rows; was resize_token_embeddings left out?"
+            )
+
+
+def read_special_tokens(folder: Path) -> dict[str, str]:
+    tokens = {}
+    for name in _CONFIGS:
+        for key, value in Settings.of_optional(folder / name).values.items():
+            if key.endswith("_token") and isinstance(text := _text_of(value), str):
+                tokens[key] = text
+    return dict(sorted(tokens.items()))
+
+
+def _text_of(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def read_chat_template(folder: Path) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        settings = Settings.of_optional(folder / name)
+        if not settings.has("chat_template"):
+            continue
+        template = settings.values["chat_template"]
+        if isinstance(template, list):
+            named = (entry for entry in template if isinstance(entry, dict))
+            template = next((e.get("template") for e in named if e.get("name") == "default"), None)
+        if not isinstance(template, str):
+            raise settings.refusal("chat_template", "it must be text, or list one named default")
+        return template
+    return None
+
+
+def read_stop_tokens(
+    folder: Path, configs: Iterable[Settings], ids: dict[str, int], vocabulary: int
+) -> tuple[int, ...]:
+    stops: list[int] = []
+    for settings in (Settings.of_optional(folder / "generation_config.json"), *configs):
+        if settings.has("eos_token_id"):
+            value = settings.values["eos_token_id"]
+            listed = value if isinstance(value, list) else [value]
+            if any(type(token) is not int or not 0 <= token < vocabulary for token in listed):
+                raise settings.refusal("eos_token_id", f"ids must be below {vocabulary}")
+            stops += listed
+    template = read_chat_template(folder) or ""
+    texts = [read_special_tokens(folder).get("eos_token")]
+    texts += [text for text in TURN_ENDS if text in template]
+    stops += [ids[text] for text in texts if text in ids]
+    return tuple(dict.fromkeys(stops))

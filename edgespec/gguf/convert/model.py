@@ -1,0 +1,136 @@
+"""Writes a model as a GGUF file, a tensor at a time."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.bundle.layout import TRIMMED_HEAD
+from edgespec.bundle.manifest import Bundle, Precision, StoredModel
+from edgespec.bundle.reading import read_tensor
+from edgespec.bundle.traffic import usual_precision
+from edgespec.export.hf.checkpoint import Checkpoint
+from edgespec.gguf import keys
+from edgespec.gguf.convert.layout import ROPE_DIVISORS, gguf_name, row_order, to_blocks
+from edgespec.gguf.convert.settings import GgufUnsupported, gguf_settings
+from edgespec.gguf.convert.tokenizer import describe_tokenizer
+from edgespec.integrity import BLANK_SEAL, seal_file
+from edgespec.quant.grid import Quantized
+
+__all__ = ["GgufUnsupported", "check_writable", "write_gguf", "write_stored", "write_trimmed"]
+
+_TYPES = {"int4": "Q4_0", "int8": "Q8_0", "f16": "F16", "f32": "F32"}
+_NO_TOKENIZER = {"tokenizer.ggml.model": "none"}
+_OURS = {keys.FORMAT: keys.VERSION, keys.SEAL: BLANK_SEAL}
+
+# By the bundle's name: its precision, its shape, and what reads it as it is stored.
+Tensors = Mapping[str, tuple[Precision, tuple[int, ...], Callable[[], NDArray[Any]]]]
+
+
+def check_writable(checkpoint: Checkpoint) -> None:
+    gguf_settings(checkpoint)
+    _tokenizer(checkpoint)
+
+
+def write_gguf(checkpoint: Checkpoint, path: Path, needs_tokenizer: bool = True) -> None:
+    """Matrices are float16 and the rest float32, as `llama-quantize` expects them.
+
+    Without `needs_tokenizer`, a tokenizer that llama.cpp would not reproduce is left out, and the
+    file takes token ids only.
+    """
+
+    def entry(name: str) -> tuple[Precision, tuple[int, ...], Callable[[], NDArray[Any]]]:
+        if len(shape := checkpoint.shape(name)) == 1:
+            return "f32", shape, lambda: checkpoint.read(name)
+        return "f16", shape, lambda: checkpoint.read(name).astype(np.float16)
+
+    described = _tokenizer(checkpoint) if needs_tokenizer else describe_tokenizer(checkpoint)
+    tensors = {name: entry(name) for name in checkpoint.tensor_names}
+    _write(path, checkpoint, "f16", tensors, described or _NO_TOKENIZER)
+
+
+def write_stored(
+    path: Path, checkpoint: Checkpoint, bundle: Bundle, model: StoredModel, extra: Mapping[str, Any]
+) -> None:
+    """The very values of a bundle's model, which was exported from this checkpoint."""
+    tensors = {name: t for name, t in _stored(bundle, model).items() if name != TRIMMED_HEAD}
+    metadata = {**_tokenizer(checkpoint), **_OURS, **extra}
+    metadata[keys.FINGERPRINT] = checkpoint.fingerprint
+    _write(path, checkpoint, usual_precision(model), tensors, metadata)
+
+
+def write_trimmed(path: Path, checkpoint: Checkpoint, bundle: Bundle, model: StoredModel) -> None:
+    """The layers again, with the trimmed head as a tied table, for a backend that embeds."""
+    tensors, kind = dict(_stored(bundle, model)), gguf_settings(checkpoint).kind
+    tensors.pop("head", None)
+    tensors["embedding"] = tensors.pop(TRIMMED_HEAD)
+    metadata = {
+        **_NO_TOKENIZER,
+        **_OURS,
+        keys.REAL_ARCHITECTURE: kind,
+        keys.EMBEDDING_SCALE: float(model.architecture.embedding_scale),
+        f"{kind}.vocab_size": tensors["embedding"][1][0],
+    }
+    _write(path, checkpoint, usual_precision(model), tensors, metadata, keys.TRIMMED_ARCHITECTURE)
+
+
+def _tokenizer(checkpoint: Checkpoint) -> dict[str, Any]:
+    if described := describe_tokenizer(checkpoint):
+        return described
+    raise GgufUnsupported(
+        checkpoint,
+        "a tokenizer.json of a kind that llama.cpp would split otherwise, such as one that adds a "
+        "space only at the start of a text (Metaspace)",
+    )
+
+
+def _stored(bundle: Bundle, model: StoredModel) -> Tensors:
+    def reader(name: str) -> Callable[[], NDArray[Any]]:
+        def read() -> NDArray[Any]:
+            values, scales = read_tensor(bundle, model, name)
+            return values if scales is None else to_blocks(Quantized(values, scales))
+
+        return read
+
+    return {name: (t.precision, t.shape, reader(name)) for name, t in model.tensors.items()}
+
+
+def _write(
+    path: Path,
+    checkpoint: Checkpoint,
+    precision: Precision,
+    tensors: Tensors,
+    metadata: Mapping[str, Any],
+    claimed_kind: str | None = None,
+) -> None:
+    settings = gguf_settings(checkpoint)
+    writer = gguf.GGUFWriter(None, claimed_kind or settings.kind)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_TYPES[precision]}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    for key, value in {"general.name": "model", **settings.metadata, **metadata}.items():
+        kind = gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind)
+    if (divisors := settings.divisors) is not None:
+        writer.add_tensor_info(ROPE_DIVISORS[0], divisors.shape, divisors.dtype, divisors.nbytes)
+    for name, (stored_as, shape, _) in tensors.items():
+        tensor_type = gguf.GGMLQuantizationType[_TYPES[stored_as]]
+        block, block_bytes = gguf.GGML_QUANT_SIZES[tensor_type]
+        nbytes = math.prod(shape) // block * block_bytes
+        writer.add_tensor_info(gguf_name(name), shape, np.dtype(np.float32), nbytes, tensor_type)
+    try:
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        if divisors is not None:
+            writer.write_tensor_data(divisors)
+        for name, (_, shape, read) in tensors.items():
+            order = row_order(settings.kind, name, shape[0], checkpoint.architecture)
+            writer.write_tensor_data(read() if order is None else read()[order])
+    finally:
+        writer.close()
+    if keys.SEAL in metadata:
+        seal_file(path)

@@ -1,0 +1,155 @@
+"""Rebuilds a tokenizer.json from GGUF metadata."""
+
+import re
+from typing import Any
+
+from gguf import TokenType
+
+from edgespec.errors import EdgespecError
+from edgespec.gguf import keys
+from edgespec.gguf.convert.splitting import PRE_TOKENIZERS, SPACE, WORDS
+from edgespec.gguf.header import GgufHeader
+
+_ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+_LONGEST_PIECE = 256  # characters; every split of a piece is tried
+
+# llama.cpp ends an answer at these whatever a file's keys say, and takes them for control tokens.
+_ENDS = frozenset(
+    {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|ifm|im_end|>", "<|end|>", "</s>"}
+    | {"<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "[e~["}
+    | {"<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<turn|>", "<|tool_response>"}
+    | {"<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<\uff5cend\u2581of\u2581sentence\uff5c>"}
+)
+# It also ends one at a token of each of these kinds, which it knows by name if no key gives it.
+_ENDS_BY_KEY = {
+    "eot": (),
+    "eom": (),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
+}
+# In a model with such a name, added tokens but these strip the space after them.
+STRIPPING_NAME = re.compile("phi-?3", re.IGNORECASE)
+NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
+
+
+def end_tokens(header: GgufHeader) -> tuple[int, ...]:
+    """llama.cpp's, and any more that edgespec listed."""
+    ids = {token: index for index, token in enumerate(token_list(header))}
+    is_sentencepiece = header.get("tokenizer.ggml.model", str) == "llama"
+    ends = [token_id(header, "eos", 2 if is_sentencepiece else -1)]
+    for kind, names in _ENDS_BY_KEY.items():
+        ends.append(token_id(header, kind, next((ids[n] for n in names if n in ids), -1)))
+    ends += sorted(ids[name] for name in _ENDS & ids.keys())
+    ends += header.token_ids(keys.STOP_TOKENS)
+    return tuple(dict.fromkeys(token for token in ends if token is not None))
+
+
+def token_list(header: GgufHeader) -> list[str]:
+    return _listed(header, "tokens", str)
+
+
+def token_id(header: GgufHeader, name: str, default: int = -1) -> int | None:
+    index = header.get(f"tokenizer.ggml.{name}_token_id", int, default)
+    if index >= len(header.get("tokenizer.ggml.tokens", list)):
+        raise header.damage(f"its {name} token, {index}, is past the vocabulary")
+    return None if index < 0 else index
+
+
+def rebuild_tokenizer(header: GgufHeader) -> dict[str, Any]:
+    kind = header.get("tokenizer.ggml.model", str)
+    if kind not in ("gpt2", "llama"):
+        raise EdgespecError(
+            f"{header.path} has the tokenizer {kind!r:.40}; edgespec exports gpt2 and llama"
+        )
+    tokens = token_list(header)
+    types = _listed(header, "token_type", int, len(tokens))
+    # Padding rows at the end have no token.
+    size = max((i + 1 for i, each in enumerate(types) if each != TokenType.UNUSED), default=0)
+    vocabulary: dict[str, int] = {}
+    for index, token in enumerate(tokens[:size]):
+        vocabulary[f"[DUPLICATE{index}]" if token in vocabulary or not token else token] = index
+    flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+    strips = bool(STRIPPING_NAME.search(header.get("general.name", str, "")))
+    added = [
+        {
+            "id": index,
+            "content": token,
+            "special": types[index] != TokenType.USER_DEFINED or token in _ENDS,
+            "rstrip": strips and token not in NEVER_STRIPPING,
+            **flags,
+        }
+        for token, index in vocabulary.items()
+        if types[index] in _ADDED or token in _ENDS
+    ]
+    parts, model = (
+        _byte_level(header) if kind == "gpt2" else _sentencepiece(header, vocabulary, types)
+    )
+    begin = token_id(header, "bos", 1 if kind == "llama" else -1)
+    usually = kind == "llama" or model.get("ignore_merges", False)
+    if begin is not None and header.get("tokenizer.ggml.add_bos_token", bool, usually):
+        parts["post_processor"] = _beginning_with(tokens[begin], begin)
+    blank = dict.fromkeys(
+        ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor")
+    )
+    model |= {"type": "BPE", "vocab": vocabulary}
+    return {"version": "1.0", **blank, **parts, "added_tokens": added, "model": model}
+
+
+def _byte_level(header: GgufHeader) -> tuple[dict[str, Any], dict[str, Any]]:
+    if (name := header.get("tokenizer.ggml.pre", str, "default")) not in PRE_TOKENIZERS:
+        raise EdgespecError(
+            f"{header.path} splits text by the rules {name!r:.40}; edgespec exports "
+            f"{', '.join(PRE_TOKENIZERS)}. The gguf backend knows all of llama.cpp's"
+        )
+    steps, ignore_merges = PRE_TOKENIZERS[name]
+    merges = [merge.split(" ") for merge in _listed(header, "merges", str)]
+    parts = {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": WORDS}
+    return parts, {"merges": merges, "ignore_merges": ignore_merges}
+
+
+def _sentencepiece(
+    header: GgufHeader, vocabulary: dict[str, int], types: list[int]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Any two pieces that spell a third are joined, the best score first."""
+    scores = _listed(header, "scores", float, len(types))
+    pieces = [piece for piece, index in vocabulary.items() if types[index] == TokenType.NORMAL]
+    merges = [
+        [piece[:cut], piece[cut:]]
+        for piece in sorted(pieces, key=lambda piece: -scores[vocabulary[piece]])
+        for cut in range(1, min(len(piece), _LONGEST_PIECE))
+        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
+    ]
+    marking: list[dict[str, Any]] = [
+        {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+    ]
+    spelling: list[dict[str, Any]] = [
+        {"type": "Replace", "pattern": {"String": SPACE}, "content": " "}
+    ]
+    spelling += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    if header.get("tokenizer.ggml.add_space_prefix", bool, True):
+        marking.insert(0, {"type": "Prepend", "prepend": SPACE})
+        spelling.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    parts = {
+        "normalizer": {"type": "Sequence", "normalizers": marking},
+        "decoder": {"type": "Sequence", "decoders": spelling},
+    }
+    return parts, {"merges": merges, "byte_fallback": True}
+
+
+def _beginning_with(token: str, index: int) -> dict[str, Any]:
+    begin = {"SpecialToken": {"id": token, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [begin, first],
+        "pair": [begin, first, second],
+        "special_tokens": {token: {"id": token, "ids": [index], "tokens": [token]}},
+    }
+
+
+def _listed(header: GgufHeader, key: str, kind: type, count: int | None = None) -> list[Any]:
+    values = header.get(f"tokenizer.ggml.{key}", list)
+    if not all(type(value) is kind for value in values[:1]) or count not in (None, len(values)):
+        raise header.damage(f"tokenizer.ggml.{key} has the wrong type or length")
+    return values

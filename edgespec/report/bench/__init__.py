@@ -1,0 +1,1 @@
+"""The speed benchmark. `docs/reports.md` defines its figures."""

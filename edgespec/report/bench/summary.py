@@ -1,0 +1,140 @@
+"""Turns timed answers into a report's rows."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from statistics import median
+
+from edgespec.report.bench.figures import ALL, Row
+from edgespec.report.bench.noise import ratio_interval
+from edgespec.report.bench.trials import Trial
+from edgespec.report.peers.contract import Timing
+
+
+@dataclass(frozen=True)
+class Case:
+    category: str
+    prompt: list[int]
+
+
+@dataclass(frozen=True)
+class Series:
+    """One method's answers, in the order of the cases."""
+
+    timings: list[Timing]
+    baseline: str  # the method that its speed is compared with
+    twin: str  # the method whose tokens it should repeat
+
+
+def summarize(
+    cases: Sequence[Case],
+    series: Mapping[str, Series],
+    *,
+    target_bytes: int,
+    bandwidth: float,
+    peak_memory: Mapping[str, int],
+) -> list[Row]:
+    def row(method: str, category: str) -> Row:
+        chosen = [i for i, case in enumerate(cases) if category in (case.category, ALL)]
+        own, baseline, twin = (
+            [series[name].timings[i] for i in chosen]
+            for name in (method, series[method].baseline, series[method].twin)
+        )
+        speeds = [decoding_speed([timing]) for timing in own if timing.decode_seconds] or [0.0]
+        prompt_tokens = sum(len(cases[i].prompt) for i in chosen)
+        ours = [timing for timing in own if isinstance(timing, Trial)]
+        stats = [trial.stats for trial in ours if trial.stats]
+        passes, seconds = sum(s.target_passes for s in stats), sum(t.decode_seconds for t in own)
+        traffic = sum(trial.target_bytes + trial.draft_bytes for trial in ours)
+        busy = sum(trial.backend_seconds or 0 for trial in ours)
+        passes_by_depth = _sum_columns(s.drafted_by_depth for s in stats)
+        return Row(
+            category=category,
+            method=method,
+            tokens_per_second=decoding_speed(own),
+            spread=(min(speeds), max(speeds)),
+            speedup=_ratio(decoding_speed(own), decoding_speed(baseline)),
+            request_speedup=_ratio(_request_speed(own), _request_speed(baseline)),
+            first_token_seconds=median(timing.prefill_seconds for timing in own),
+            prompt_tokens_per_second=_ratio(prompt_tokens, sum(t.prefill_seconds for t in own)),
+            tokens_a_pass=tokens_a_pass(own) or None,
+            rows_a_pass=1 + sum(s.drafted for s in stats) / passes if passes else None,
+            draft_passes_a_round=sum(s.draft_passes for s in stats) / passes if passes else None,
+            acceptance_by_depth=[
+                accepted / drafted
+                for accepted, drafted in zip(
+                    _sum_columns(s.accepted_by_depth for s in stats),
+                    passes_by_depth,
+                    strict=True,
+                )
+            ]
+            or None,
+            mbsu=mbsu(ours, target_bytes) if passes else None,
+            bytes_a_token=traffic / _decoded(own) if passes else None,
+            bandwidth_share=traffic / seconds / bandwidth if passes else None,
+            python_share=1 - busy / seconds if busy and passes else None,
+            peak_memory_bytes=peak_memory.get(category) if ours else None,
+            identical=all(a.tokens == b.tokens for a, b in zip(own, twin, strict=True)),
+            drafted=sum(s.drafted for s in stats) if stats else None,
+            passes_by_depth=passes_by_depth or None,
+            prompt_speeds=[decoding_speed([timing]) for timing in own],
+        )
+
+    rows = []
+    for method in series:
+        parts = [row(method, name) for name in dict.fromkeys(case.category for case in cases)]
+        means = {
+            field: _geometric_mean(getattr(part, field) for part in parts)
+            for field in ("tokens_per_second", "speedup", "request_speedup")
+        }
+        whole = dataclasses.replace(row(method, ALL), **means)  # type: ignore[arg-type]
+        if whole.mbsu:
+            whole = dataclasses.replace(whole, mbsu=_geometric_mean(p.mbsu or 0 for p in parts))
+        rows += [*parts, whole]
+    speeds = {(each.method, each.category): each.prompt_speeds for each in rows}
+
+    def with_interval(row: Row) -> Row:
+        base = speeds[series[row.method].baseline, row.category]
+        interval = ratio_interval(row.speedup, row.prompt_speeds, base)
+        return dataclasses.replace(row, speedup_interval=interval)
+
+    return list(map(with_interval, rows))
+
+
+def decoding_speed(timings: Sequence[Timing]) -> float:
+    return _ratio(_decoded(timings), sum(timing.decode_seconds for timing in timings))
+
+
+def tokens_a_pass(timings: Sequence[Timing]) -> float:
+    return _ratio(_decoded(timings), sum(timing.target_passes or 0 for timing in timings))
+
+
+def mbsu(trials: Sequence[Trial], target_bytes: int) -> float:
+    """tau / (c * gamma + 1), which is the tokens gained for each reading of the target's bytes."""
+    draft_share = sum(trial.draft_bytes for trial in trials) / target_bytes
+    return _ratio(_decoded(trials), sum(t.target_passes or 0 for t in trials) + draft_share)
+
+
+def _decoded(timings: Sequence[Timing]) -> int:
+    return sum(len(timing.tokens) - 1 for timing in timings)
+
+
+def _request_speed(timings: Sequence[Timing]) -> float:
+    seconds = sum(timing.prefill_seconds + timing.decode_seconds for timing in timings)
+    return _ratio(sum(len(timing.tokens) for timing in timings), seconds)
+
+
+def _ratio(numerator: float, denominator: float) -> float:
+    return numerator / denominator if denominator else 0.0
+
+
+def _geometric_mean(values: Iterable[float]) -> float:
+    """A category whose answers were all one token long has no speed, and is left out."""
+    logs = [math.log(value) for value in values if value > 0]
+    return math.exp(sum(logs) / len(logs)) if logs else 0.0
+
+
+def _sum_columns(rows: Iterable[Sequence[int]]) -> list[int]:
+    return [sum(column) for column in zip_longest(*rows, fillvalue=0)]

@@ -1,0 +1,81 @@
+"""Runs edgespec's methods for a benchmark, each answer from a clean start."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from edgespec.backends.contract import TrimsHead
+from edgespec.report.peers.contract import Timing
+from edgespec.runtime.model import Model
+from edgespec.runtime.parts import Parts, ranked_tokens
+from edgespec.runtime.results import Stats
+
+
+@dataclass(frozen=True)
+class Trial(Timing):
+    """An answer of ours, about which we know more than about a peer's."""
+
+    stats: Stats | None = None
+    target_bytes: float = 0.0  # weights and cache read by the target's passes
+    draft_bytes: float = 0.0  # weights read by the draft's
+    backend_seconds: float | None = None  # of the decoding time
+
+
+class Runner:
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.model = parts, Model(parts)
+        draft = parts.draft_source
+        self.ranking = ranked_tokens(parts.source.tables, draft.facts) if draft else []
+        self.own_head_rows = parts.draft.base_rows if parts.draft else 0
+        self.can_trim = bool(
+            parts.draft and self.ranking and isinstance(parts.draft.sequence.backend, TrimsHead)
+        )
+
+    def use_head(self, rows: int) -> None:
+        if self.parts.draft and self.can_trim and rows != self.parts.draft.base_rows:
+            self.parts.draft.set_head(self.ranking[:rows])
+
+    def answer(
+        self,
+        prompt: Sequence[int],
+        max_tokens: int,
+        *,
+        speculate: str = "auto",
+        temperature: float = 0.0,
+        head_rows: int | None = None,
+    ) -> Trial:
+        parts = self.parts
+        self.use_head(self.own_head_rows if head_rows is None else head_rows)
+        self.model.reset()
+        chunks = self.model.stream(
+            prompt,
+            raw=True,
+            max_tokens=max_tokens,
+            speculate=speculate,
+            temperature=temperature,
+            seed=len(prompt),
+        )
+        first = next(chunks)
+        busy_before = self._busy_seconds()
+        result = first.result or next(chunk.result for chunk in chunks if chunk.result)
+        busy, stats = self._busy_seconds(), result.stats
+        # The cache grows evenly, so its mean size is that half way through the answer.
+        length = max(len(prompt) + len(result.tokens) - 1, 1)
+        cache = stats.kv_bytes * (1 - len(result.tokens) / 2 / length)
+        draft_bytes = 0
+        if parts.draft and parts.draft_source:
+            draft_bytes = parts.draft_source.facts.pass_bytes(parts.draft.head_rows)
+        return Trial(
+            result.tokens,
+            stats.prefill_seconds,
+            stats.decode_seconds,
+            stats.target_passes,
+            stats,
+            stats.target_passes * (parts.facts.pass_bytes() + cache),
+            stats.draft_passes * draft_bytes,
+            busy - busy_before if busy else None,
+        )
+
+    def _busy_seconds(self) -> float:
+        sequences = [self.parts.target, *([self.parts.draft.sequence] if self.parts.draft else [])]
+        return math.fsum(getattr(sequence.backend, "busy_seconds", 0) for sequence in sequences)

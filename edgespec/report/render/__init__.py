@@ -1,0 +1,1 @@
+"""Reports as tables in a terminal, and as HTML pages."""

@@ -1,0 +1,201 @@
+"""The facts and tables that the terminal and the page both show."""
+
+from dataclasses import dataclass
+
+from edgespec.report.bench import figures
+from edgespec.report.bench.figures import ALL, DEFAULT, PLAIN, Report
+from edgespec.report.bench.noise import ratio_interval
+from edgespec.report.render.columns import ACCEPTANCE, GROUPS, Column
+from edgespec.report.render.printing import Facts, Table
+from edgespec.report.render.wording import (
+    MISSING,
+    counted,
+    duration,
+    interval,
+    number,
+    percent,
+    size,
+    times,
+)
+
+_METHODS = {
+    PLAIN: "One token a pass, with no guessing.",
+    DEFAULT: "The default, with nothing tuned.",
+    figures.NAMED: "Speculation forced on, where it can change tokens.",
+    figures.NO_DRAFT: "Only the drafters that need no second model.",
+    figures.WHOLE_HEAD: "The default, with the draft's whole vocabulary.",
+    figures.SAMPLED_PLAIN: "Plain, sampling at the workload's temperature.",
+    figures.SAMPLED: "The default, sampling at that temperature.",
+}
+_BUSY_CORES = 0.25
+
+
+@dataclass(frozen=True)
+class Comparison:
+    against: str
+    speedup: str
+    speeds: str
+
+
+def setup(report: Report) -> Facts:
+    device, work = report.device, report.workload
+    kernels = f", {device.kernels} kernels" if device.kernels else ""
+    draft_bytes = f", {size(work.draft_bytes)} a pass" if work.draft_bytes else ""
+    sampled = f"; sampled methods at temperature {work.temperature:g}" if work.temperature else ""
+    answers = f"up to {counted(work.max_tokens, 'new token')}, greedy{sampled}"
+    return [
+        ("Target", f"{work.target}, {work.weights}, {size(work.target_bytes)} a pass"),
+        *([("Draft", f"{work.draft}{draft_bytes}")] if work.draft else []),
+        ("Workload", f"{counted(work.prompts, 'prompt')}, {answers}"),
+        ("CPU", device.cpu),
+        ("Backend", f"{device.backend}{kernels}, {counted(device.threads, 'thread')}"),
+        ("Bandwidth", f"{size(device.bandwidth)}/s, measured"),
+        ("Load time", duration(work.load_seconds)),
+    ]
+
+
+def headline(report: Report) -> list[Comparison]:
+    """The default method against our plain, each peer's plain, and the best of any peer."""
+    rows = figures.rows_of(report)
+    speeds = {method: row.tokens_per_second for method, row in rows.items()}
+    if DEFAULT not in speeds:
+        return []
+    rivals = {} if rows[DEFAULT].drafted == 0 else {f"{figures.OURS} {PLAIN}": PLAIN}
+    rivals |= {f"{peer.name} {PLAIN}": f"{peer.name} {PLAIN}" for peer in report.peers}
+    if of_peers := [
+        method for method in speeds if figures.engine_of(report, method) != figures.OURS
+    ]:
+        best = max(of_peers, key=speeds.__getitem__)
+        rivals[f"the best of any peer, {best}"] = best
+
+    def compared(label: str, method: str) -> Comparison:
+        ratio = figures.ratio(speeds[DEFAULT], speeds[method])
+        ends = ratio_interval(ratio, rows[DEFAULT].prompt_speeds, rows[method].prompt_speeds)
+        trust = f"95% interval {interval(ends)}" if ends else "too few prompts for an interval"
+        if ends and ends[0] <= 1 <= ends[1]:
+            trust += ", so within noise"
+        both = f"{number(speeds[DEFAULT])} vs {number(speeds[method])} tokens/s"
+        return Comparison(label, times(ratio), f"{both}; {trust}")
+
+    return [compared(label, method) for label, method in rivals.items() if method in speeds]
+
+
+def warnings(report: Report) -> list[str]:
+    found, default = [], figures.rows_of(report).get(DEFAULT)
+    if default and default.drafted == 0:
+        why = (
+            ""
+            if report.device.backend == "native"
+            else ", since on this backend it could change tokens"
+        )
+        found.append(
+            f"There is no gain to measure: the default method guessed nothing{why}. "
+            "Any difference from plain decoding is noise."
+        )
+    if (cores := report.device.contended_cores) >= _BUSY_CORES:
+        found.append(
+            f"The machine was busy: other programs took {cores:.1f} of the cores that this run "
+            "needed, so its figures are unreliable."
+        )
+    return found
+
+
+def column_groups(report: Report) -> list[list[Column]]:
+    unused = "" if report.workload.draft else "draft_passes_a_round"
+    return [[column for column in group if column.field != unused] for group in GROUPS]
+
+
+def method_facts(report: Report) -> Facts:
+    return [(method, _METHODS[method]) for method in figures.methods(report) if method in _METHODS]
+
+
+def method_tables(report: Report, category: str) -> list[Table]:
+    """Speeds, and then what the passes cost."""
+    rows, title = (
+        figures.rows_of(report, category).values(),
+        "All categories" if category == ALL else category,
+    )
+    return [
+        Table(
+            heading,
+            ["Method", *(column.heading for column in columns)],
+            [[row.method, *(column.cell(row) for column in columns)] for row in rows],
+        )
+        for heading, columns in zip((title, f"{title}: passes"), column_groups(report), strict=True)
+    ]
+
+
+def acceptance_table(report: Report, category: str, deepest: int | None = None) -> Table:
+    cells = {
+        method: [
+            f"{share:.0%} of {passes:,}"
+            for share, passes in zip(
+                row.acceptance_by_depth, row.passes_by_depth or (), strict=False
+            )
+        ][:deepest]
+        for method, row in figures.rows_of(report, category).items()
+        if row.acceptance_by_depth
+    }
+    depths = max(map(len, cells.values()), default=0)
+    return Table(
+        ACCEPTANCE,
+        ["Method", *map(str, range(1, depths + 1))],
+        [[name, *row, *[MISSING] * (depths - len(row))] for name, row in cells.items()],
+    )
+
+
+def pass_cost_tables(report: Report) -> list[Table]:
+    """One for each length of context."""
+    curves, tables = figures.cost_curves(report), []
+    for context in sorted({context for _, context in curves}):
+        seconds = {
+            engine: {cost.rows: cost.seconds for cost in curve}
+            for (engine, length), curve in curves.items()
+            if length == context
+        }
+        headings = ["Rows"]
+        for engine in seconds:
+            headings += [engine, "Over 1 row"] + ["Over edgespec"] * (engine != figures.OURS)
+        counts = sorted({rows for curve in seconds.values() for rows in curve})
+        title = f"Time of a pass, with {counted(context, 'token')} of context"
+        tables.append(Table(title, headings, [_pass_cost_row(seconds, n) for n in counts]))
+    return tables
+
+
+def _pass_cost_row(seconds: dict[str, dict[int, float]], rows: int) -> list[str]:
+    cells = [str(rows)]
+    for engine, curve in seconds.items():
+        taken = curve.get(rows)
+        cells += [duration(taken) if taken else MISSING, times(figures.ratio(taken, curve.get(1)))]
+        if engine != figures.OURS:
+            cells.append(times(figures.ratio(taken, seconds.get(figures.OURS, {}).get(rows))))
+    return cells
+
+
+def trimming_table(report: Report) -> Table:
+    return Table(
+        "Trimming the draft's head",
+        ["Head rows", "Coverage", "Draft bytes", "Draft pass", "Tokens a pass", "MBSU", "Tokens/s"],
+        [
+            [
+                f"{point.rows:,}{' (chosen)' if point.chosen else ''}",
+                percent(point.coverage),
+                size(point.draft_bytes),
+                duration(point.draft_pass_seconds),
+                number(point.tokens_a_pass),
+                times(point.mbsu),
+                number(point.tokens_per_second),
+            ]
+            for point in sorted(report.trimming, key=lambda point: point.rows)
+        ],
+    )
+
+
+def peer_facts(report: Report) -> Facts:
+    facts: Facts = []
+    for peer in report.peers:
+        absence = f"absent: {peer.absent_because}" if peer.absent_because else "absent"
+        facts.append((peer.name, absence if peer.description is None else peer.description))
+        for method, settings in peer.settings.items():
+            facts.append((f"{peer.name} {method.removeprefix(f'{peer.name} ')}", settings))
+    return facts

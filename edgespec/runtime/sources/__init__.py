@@ -1,1 +1,0 @@
-"""The kinds of stored model that run as they are: bundles, GGUF files and optimum's exports."""

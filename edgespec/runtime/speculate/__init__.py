@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters propose tokens, and the planner picks those worth checking."""

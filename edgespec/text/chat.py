@@ -1,0 +1,182 @@
+"""A chat template and its tokenizer together: only the template makes control tokens."""
+
+import json
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from edgespec.errors import EdgespecError, UsageError
+from edgespec.text.contract import ANSWER_TAGS, Tokenizer
+from edgespec.text.template import ChatTemplate
+
+Objects = list[dict[str, Any]]
+
+_MARK = "edgespec{}mark"
+_MARKS = re.compile(_MARK.format(r"(\d+)"))
+_TURNS = [
+    {"role": role, "content": _MARK.format(i)}
+    for i, role in enumerate(("user", "assistant", "user"))
+]
+_FUNCTION = {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}}
+_TOOL = {"type": "function", "function": _FUNCTION}
+_CALLED = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+_CALL = {"role": "assistant", "content": "", "tool_calls": [_CALLED]}
+_RESULT = {"role": "tool", "content": "a", "name": "f", "tool_call_id": _CALLED["id"]}
+# Rare ideographs: they have no case, are no space, and come through repr as they are.
+_STAND_INS = range(0x20000, 0x2A6D6)
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        self._tokenizer, self._template = tokenizer, template
+
+    @cached_property
+    def framing(self) -> frozenset[int]:
+        """The added tokens that the template puts round turns, which not all models mark."""
+        system, (user, answer, _) = {"role": "system", "content": "a"}, _TURNS
+        samples = [self._sample(_TURNS), self._sample([system, *_TURNS])]
+        samples += [self._sample([user, turn, _RESULT], [_TOOL]) for turn in (answer, _CALL)]
+        text = "\n".join([*samples, self._sample([user, answer], asking=False)])
+        added = self._tokenizer.added
+        return frozenset(
+            id
+            for id in set(self._tokenizer.encode(text, False)) & added.keys()
+            if added[id].special or re.fullmatch(r"<.+>|\[.+\]", added[id].text)
+        )
+
+    @cached_property
+    def turn_ends(self) -> list[int]:
+        """The control tokens that close an assistant's turn: an earlier, the last, and a call."""
+        user, answer, question = _TURNS
+
+        def controls(text: str) -> list[str]:
+            return [found for found in self._spellings.findall(text) if found not in ANSWER_TAGS]
+
+        ends = []
+        for text in (self._sample(_TURNS), self._sample([user, answer], asking=False)):
+            ends += controls(
+                text.partition(answer["content"])[2].partition(question["content"])[0]
+            )[:1]
+        call = self._sample([user, _CALL], [_TOOL], asking=False)
+        if call != self._sample([user, _CALL], [_TOOL]):  # some templates always ask for more
+            ends += [end for end in controls(call)[-1:] if call.rstrip().endswith(end)]
+        return [self._controls[end] for end in ends]
+
+    def all_shown(self, messages: Objects, tools: Objects | None) -> Objects:
+        """Templates pass over roles that they do not know, or that stand in the wrong place.
+
+        A system message that would so be lost opens the next user message. Others are refused.
+        """
+        lost, kept, carried = self._left_out(messages, tools), [], ""
+        for index, message in enumerate(messages):
+            if index in lost and message["role"] == "system":
+                carried += message["content"] + "\n\n"
+            elif carried and message["role"] == "user":
+                kept.append(message | {"content": carried + message["content"]})
+                carried = ""
+            else:
+                kept.append(message)
+        if lost and (carried or self._left_out(kept, tools)):
+            index = min(lost, key=lambda i: (messages[i]["role"] == "system", i))
+            raise UsageError(
+                f"this model's chat template would leave out message {index + 1}, "
+                f"whose role is {messages[index]['role']!r:.40}"
+            )
+        return kept
+
+    def encode(self, text: str, messages: Objects, tools: Objects | None) -> list[int]:
+        """`text` is what the template made of the messages."""
+        tokens = self._tokenizer.encode(text, False)  # the template writes the begin token
+        parts = self._parts(text, messages, tools)
+        controls = frozenset(self._controls.values())
+        own = [part for part in parts if isinstance(part, int)]
+        spelt = [self._controls[spelling] for spelling in self._spellings.findall(text)]
+        # The tokens are counted too, since a normalizer can make one of other letters.
+        if spelt == own and Counter(own) >= Counter(token for token in tokens if token in controls):
+            return tokens
+        return self._tokenizer.encode_parts(parts, controls)
+
+    def _left_out(self, messages: Objects, tools: Objects | None) -> set[int]:
+        marked = [message | {"content": _MARK.format(i)} for i, message in enumerate(messages)]
+        if not (text := self._sample(marked, tools)):
+            return set()  # it reads the content itself
+        wanted = (i for i, m in enumerate(messages) if m["content"] and not m.get("tool_calls"))
+        return set(wanted) - set(map(int, _MARKS.findall(text)))
+
+    def _sample(self, messages: Objects, tools: Objects | None = None, asking: bool = True) -> str:
+        """Nothing, if the template does not take these messages."""
+        try:
+            return self._template.render(messages, tools, asking) or " "
+        except EdgespecError:
+            return ""
+
+    @cached_property
+    def _controls(self) -> dict[str, int]:
+        added = self._tokenizer.added.items()
+        return {
+            t.text: id
+            for id, t in added
+            if t.text and (t.special or id in self.framing or t.text in ANSWER_TAGS)
+        }
+
+    @cached_property
+    def _spellings(self) -> re.Pattern[str]:
+        return re.compile(f"({_any_of(list(self._controls))})")
+
+    def _parts(self, text: str, messages: Objects, tools: Objects | None) -> list[str | int]:
+        """The text, cut at those control tokens that the template itself wrote."""
+        mask = _Mask(list(self._controls), text + json.dumps([messages, tools], ensure_ascii=False))
+        masked = [mask.message(message) for message in messages], mask.value(tools)
+        if mask.used:
+            text = self._template.render(*masked)
+        pieces = enumerate(self._spellings.split(text))
+        return [self._controls[piece] if i % 2 else mask.undo(piece) for i, piece in pieces]
+
+
+class _Mask:
+    """Replaces the first letter of a control token, in text that a template is about to see.
+
+    A bracket is replaced wherever it stands, since a template may join or edit what it is given.
+    """
+
+    def __init__(self, spellings: Sequence[str], all_text: str) -> None:
+        initials = sorted({spelling[0] for spelling in spellings})
+        brackets = [initial for initial in initials if initial in string.punctuation]
+        risky = _any_of([*brackets, *(s for s in spellings if s[0] not in brackets)])
+        self._anywhere = re.compile(f"(?={risky}).", re.DOTALL)
+        self._in_answers = re.compile(f"(?!{_any_of(list(ANSWER_TAGS))})(?={risky}).", re.DOTALL)
+        taken = set(all_text)
+        free = (chr(code) for code in _STAND_INS if chr(code) not in taken)
+        self._stand_ins = dict(zip(initials, free, strict=False))
+        if len(self._stand_ins) < len(initials):
+            raise UsageError("the prompt holds too many different rare characters")
+        self.used = False
+
+    def message(self, message: dict[str, Any]) -> dict[str, Any]:
+        masked: dict[str, Any] = self.value(message)
+        if message["role"] == "assistant":
+            masked["content"] = self._in_answers.sub(self._replace, message["content"])
+        return masked
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.value(key): self.value(member) for key, member in value.items()}
+        if isinstance(value, list):
+            return [self.value(member) for member in value]
+        return self._anywhere.sub(self._replace, value) if isinstance(value, str) else value
+
+    def undo(self, text: str) -> str:
+        for initial, stand_in in self._stand_ins.items() if self.used else ():
+            text = text.replace(stand_in, initial).replace(json.dumps(stand_in)[1:-1], initial)
+        return text
+
+    def _replace(self, found: re.Match[str]) -> str:
+        self.used = True
+        return self._stand_ins[found[0]]
+
+
+def _any_of(texts: Sequence[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

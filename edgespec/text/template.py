@@ -1,0 +1,114 @@
+"""Chat templates, rendered as transformers renders them."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+from jinja2 import Template, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+
+from edgespec.errors import EdgespecError, UsageError
+from edgespec.text.sandbox import BoundedEnvironment, metered
+
+_MAX_SOURCE = 200_000  # characters; the longest published templates have about 20,000
+
+
+class ChatTemplate:
+    """Compiled on first use, so that a model with a broken template still takes raw prompts."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self.special_tokens = dict(special_tokens)
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        asking: bool = True,
+    ) -> str:
+        """The turns, and with `asking` the opening of the assistant's next one."""
+        template = self._compiled
+        try:
+            variables = self.special_tokens | {
+                "messages": messages,
+                "tools": tools,
+                "documents": None,
+                "add_generation_prompt": asking,
+            }
+            with metered(variables) as meter:
+                parts, length = [], 0
+                for part in template.generate(variables):
+                    parts.append(part)
+                    length += len(part)
+                    meter.expect(length)
+            return "".join(parts)
+        except UsageError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise EdgespecError(f"the chat template failed: {_brief(error)}") from error
+
+    @cached_property
+    def _compiled(self) -> Template:
+        if len(self.source) > _MAX_SOURCE:
+            raise EdgespecError(f"the chat template is longer than {_MAX_SOURCE:,} characters")
+        try:
+            with metered(None):
+                return _environment().compile_bounded(self.source)
+        except Exception as error:
+            line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise EdgespecError(f"the chat template is invalid{line}: {_brief(error)}") from error
+
+
+def _environment() -> BoundedEnvironment:
+    environment = BoundedEnvironment(
+        filters={"tojson": _to_json},
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[_GenerationBlock, loopcontrols],
+    )
+    environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
+    return environment
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's text for training; here it only opens a scope."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares it so
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, keeps key order and does not escape HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(message: object) -> NoReturn:
+    raise UsageError(f"the chat template refuses these messages: {str(message)[:300]}")
+
+
+def _format_now(pattern: str) -> str:
+    if len(pattern) > 200 or re.search(r"%\D?\d{3}", pattern):
+        raise ValueError("its date format is too long")
+    return datetime.now().strftime(pattern)
+
+
+def _brief(error: Exception) -> str:
+    return str(error)[:300] or type(error).__name__
