@@ -1,11 +1,29 @@
-"""Writes files so that neither a kill, a full disk nor a power cut leaves half of one."""
+"""Reads users' text, and writes files so that no kill, full disk or power cut leaves half."""
 
 import contextlib
+import json
 import os
+import re
 import secrets
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+from edgespec.errors import UsageError
+
+
+def read_text(file: BinaryIO, name: str, max_bytes: int) -> str:
+    """UTF-8, or the UTF-16 and UTF-32 that Windows tools write. Line ends become LF."""
+    data = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise UsageError(f"{name} is larger than {max_bytes >> 20} MB; use a part of it")
+    try:
+        return re.sub(r"\r+\n|\r", "\n", data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        cause = f"this is not {error.encoding.upper()} text; save it as UTF-8"
+        raise UsageError(f"{name}, line {line}: {cause}") from None
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from collections import Counter
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from edgespec.errors import UsageError
+from edgespec.files import read_text
 
 MAX_FILE_BYTES = 64 << 20
 DEFAULT_CATEGORY = "general"
@@ -19,12 +19,6 @@ DEFAULT_CATEGORY = "general"
 # Spec-Bench reports its eight MT-bench categories as one.
 _CHAT_CATEGORIES = frozenset(
     {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
-)
-_MARKED_ENCODINGS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _BINARY = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -59,13 +53,13 @@ def read_prompts(path: str | Path) -> list[Prompt]:
     path = Path(path)
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            # Ctrl-Z is the end-of-file mark of old Windows tools.
+            text = read_text(file, str(path), MAX_FILE_BYTES).removesuffix("\x1a")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > MAX_FILE_BYTES:
-        raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MB; use a part of it")
     try:
-        text = _decode(data)
+        if binary := _BINARY.search(text):
+            raise _LineError(text, binary.start(), "this is binary data; save it as UTF-8 text")
         named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
         if named_json or _JSON_START.match(text, _skip_blank(text, 0)):
             prompts = list(_json_prompts(text))
@@ -77,21 +71,6 @@ def read_prompts(path: str | Path) -> list[Prompt]:
     if not prompts:
         raise UsageError(f"{path} holds no prompts")
     return prompts
-
-
-def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKED_ENCODINGS if data.startswith(mark)), "utf-8")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        before = data[: error.start].decode(encoding, errors="replace")
-        cause = f"this is not {encoding.upper()} text; save the file as UTF-8"
-        raise _LineError(before, len(before), cause) from None
-    # Ctrl-Z is the end-of-file mark of old Windows tools.
-    text = re.sub(r"\r+\n|\r", "\n", text.removeprefix("\ufeff").removesuffix("\x1a"))
-    if binary := _BINARY.search(text):
-        raise _LineError(text, binary.start(), "this is binary data; save the file as UTF-8 text")
-    return text
 
 
 def _skip_blank(text: str, position: int) -> int:
