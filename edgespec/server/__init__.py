@@ -6,7 +6,7 @@ try:
     from edgespec.server.app import create_app
     from edgespec.server.hosting import serve
 except ModuleNotFoundError as error:
-    if (error.name or "").partition(".")[0] not in ("starlette", "uvicorn"):
+    if (error.name or "").partition(".")[0] not in ("msgspec", "starlette", "uvicorn"):
         raise
     raise EdgespecError(
         "the server needs the serve extra: in edgespec's checkout, pip install '.[serve]'"

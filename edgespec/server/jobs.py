@@ -1,10 +1,11 @@
 """Reads OpenAI-style request bodies into calls on a model."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from edgespec.errors import UsageError
 from edgespec.runtime.settings import MAX_LOGPROBS
@@ -13,27 +14,12 @@ from edgespec.text.tool_calls import call_schema
 
 Body = dict[str, Any]
 
-MAX_STOPS = 16
-MAX_STOP_LENGTH = 1000
+_Stop = Annotated[str, Meta(max_length=1000)]
+_Stops = _Stop | Annotated[list[_Stop], Meta(max_length=16)]
+_TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
-_KIND_NAMES = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "a string",
-    list: "a list",
-    dict: "an object",
-}
-# Passed to the model under the same name. It checks their ranges.
-_SAMPLING = {
-    "seed": int,
-    "top_p": float,
-    "top_k": int,
-    "min_p": float,
-    "repetition_penalty": float,
-    "speculate": str,
-    "early_exit": str,
-}
+# Passed to the model under the same name. It checks their types and ranges.
+_SAMPLING = ("seed", "top_p", "top_k", "min_p", "repetition_penalty", "speculate", "early_exit")
 # Ignoring these would change the answer, so each is taken only at its neutral value.
 _UNSUPPORTED = {
     "n": 1,
@@ -54,20 +40,21 @@ class Job:
     keywords: dict[str, Any]  # of Model.stream
     stream: bool
     include_usage: bool
-    include_guesses: bool = False
+    mark_drafted: bool = False
     tool_names: frozenset[str] = frozenset()
     parallel_tool_calls: bool = True
 
 
 def chat_job(body: Body, context: int) -> Job:
-    messages = _field(body, "messages", list)
+    messages = _field(body, "messages", list[Body])
     if not messages:
         raise UsageError("messages must be a list of at least one message")
     check_count(messages, "messages")
     keywords = _shared_keywords(body, default_max_tokens=context)
+    top_count = _field(body, "top_logprobs", _TopCount, 0)
     if _field(body, "logprobs", bool):
-        keywords["logprobs"] = _top_count(body, "top_logprobs") or 0
-    elif _top_count(body, "top_logprobs"):
+        keywords["logprobs"] = top_count
+    elif top_count:
         raise UsageError("top_logprobs needs logprobs to be true")
     tools, forced = _chosen_tools(body)
     if tools:
@@ -89,36 +76,27 @@ def completion_job(body: Body) -> Job:
     prompt = body.get("prompt")
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
         prompt = prompt[0]  # a batch of one
-    is_tokens = isinstance(prompt, list) and all(type(token) is int for token in prompt)
-    if not isinstance(prompt, str) and not is_tokens:
-        raise UsageError("prompt must be one string or one list of token ids")
+    prompt = _checked("prompt", prompt, str | list[int])
     keywords = _shared_keywords(body, default_max_tokens=16)
-    keywords.update(raw=True, logprobs=_top_count(body, "logprobs"))
+    keywords.update(raw=True, logprobs=_field(body, "logprobs", _TopCount))
     stream = _field(body, "stream", bool, False)
     return Job(prompt, keywords, stream, _stream_option(body, "include_usage"))
 
 
-def _field(body: Body, name: str, kind: type, default: Any = None) -> Any:
+def _field(body: Body, name: str, kind: Any, default: Any = None) -> Any:
     """Null counts as absent."""
-    value = body.get(name)
-    if value is None:
-        return default
-    if kind is float and type(value) is int and abs(value) < 1 << 63:
-        return float(value)
-    if type(value) is not kind:
-        raise UsageError(f"{name} must be {_KIND_NAMES[kind]}")
-    return value
+    return default if body.get(name) is None else _checked(name, body[name], kind)
+
+
+def _checked(name: str, value: object, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except ValueError as error:  # a ValidationError, or a lone surrogate that msgspec cannot encode
+        raise UsageError(f"{name} is not valid: {error}".replace("`$", f"`{name}")) from None
 
 
 def _stream_option(body: Body, name: str) -> bool:
     return bool(_field(_field(body, "stream_options", dict, {}), name, bool))
-
-
-def _top_count(body: Body, name: str) -> int | None:
-    count: int | None = _field(body, name, int)
-    if count is not None and not 0 <= count <= MAX_LOGPROBS:
-        raise UsageError(f"{name} must be from 0 to {MAX_LOGPROBS}")
-    return count
 
 
 def _shared_keywords(body: Body, default_max_tokens: int) -> dict[str, Any]:
@@ -126,24 +104,14 @@ def _shared_keywords(body: Body, default_max_tokens: int) -> dict[str, Any]:
         if body.get(name) not in (None, neutral):
             raise UsageError(f"{name} is not supported, except as {json.dumps(neutral)}")
     max_tokens = _field(body, "max_tokens", int, default_max_tokens)
+    stops = _field(body, "stop", _Stops, [])
     keywords = {
         "max_tokens": _field(body, "max_completion_tokens", int, max_tokens),
         "temperature": _field(body, "temperature", float, 1.0),
-        "stop": _stops(body.get("stop")),
+        "stop": [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop],
         "json_schema": _response_schema(body),
     }
-    given = {name: _field(body, name, kind) for name, kind in _SAMPLING.items()}
-    return keywords | {name: value for name, value in given.items() if value is not None}
-
-
-def _stops(value: object) -> list[str]:
-    stops: list[Any] = [] if value is None else value if isinstance(value, list) else [value]
-    fits = all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops)
-    if not fits or len(stops) > MAX_STOPS:
-        raise UsageError(
-            f"stop must be at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters"
-        )
-    return [stop for stop in stops if stop]
+    return keywords | {name: body[name] for name in _SAMPLING if body.get(name) is not None}
 
 
 def _response_schema(body: Body) -> Body | None:
@@ -183,10 +151,8 @@ def _chosen_tools(body: Body) -> tuple[list[Body], bool]:
     raise UsageError('tool_choice must be "auto", "none", or with tools "required" or one of them')
 
 
-def _template_message(message: object) -> Body:
+def _template_message(message: Body) -> Body:
     """Where the wire format differs from what chat templates expect."""
-    if not isinstance(message, dict):
-        raise UsageError("every message must be an object with a role and a content")
     message = dict(message)
     if message.get("role") == "developer":
         message["role"] = "system"

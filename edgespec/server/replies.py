@@ -75,7 +75,7 @@ class ChatReply(Reply):
         self._splitter = ToolCallSplitter(job.tool_names)
         self._role = {"role": "assistant"}  # in the first delta only: clients concatenate them
         self._speller = TextStream(self._tokenizer)
-        self._letters_guessed: deque[bool] = deque()
+        self._letters_drafted: deque[bool] = deque()
 
     def _event_choice(self, chunk: Chunk) -> Body:
         text, calls, ending = self._read(chunk)
@@ -83,7 +83,7 @@ class ChatReply(Reply):
         self._role = {}
         if calls:
             delta["tool_calls"] = [{"index": i, **call} for i, call in enumerate(calls)]
-        if self.job.include_guesses:
+        if self.job.mark_drafted:
             ending["spans"] = self._spans(chunk, text)
         return {"delta": delta, **ending}
 
@@ -123,12 +123,12 @@ class ChatReply(Reply):
         return {"token": self._spelling(token), "logprob": _finite(logprob), "bytes": spelt}
 
     def _spans(self, chunk: Chunk, text: str) -> list[Body]:
-        """`text` in runs, guessed or not. Text can lag its tokens, so the marks wait in a queue."""
-        waiting = self._letters_guessed
-        for token, guessed in zip(chunk.tokens, chunk.guessed, strict=True):
-            waiting.extend([guessed] * len(self._speller.push(token)))
+        """`text` in runs, drafted or not. Text can lag its tokens, so the marks wait in a queue."""
+        waiting = self._letters_drafted
+        for token, drafted in zip(chunk.tokens, chunk.guessed, strict=True):
+            waiting.extend([drafted] * len(self._speller.push(token)))
         runs = itertools.groupby(text, lambda _: bool(waiting and waiting.popleft()))
-        return [{"text": "".join(letters), "guessed": guessed} for guessed, letters in runs]
+        return [{"text": "".join(letters), "guessed": drafted} for drafted, letters in runs]
 
 
 class CompletionReply(Reply):

@@ -72,6 +72,12 @@ def test_newer_spellings_work(client, model):
     assert reply.usage.prompt_tokens == expected.stats.prompt_tokens
 
 
+def test_nulls_and_unknown_fields_are_ignored(client):
+    nulls = dict.fromkeys(["top_p", "speculate", "stop", "stream", "stream_options", "tools"])
+    reply = client.chat.completions.create(**ASK, extra_body=nulls | {"colour": [1]})
+    assert reply.choices == client.chat.completions.create(**ASK).choices
+
+
 def test_without_a_limit_the_answer_may_fill_the_context(client, model):
     reply = client.chat.completions.create(**ASK | {"max_tokens": None})
     assert reply.choices[0].finish_reason == "length"
@@ -161,7 +167,7 @@ def test_tool_calls_stream_apart_from_prose(host, puppet, parallel, count):
     assert [call.function.name for call in choice.message.tool_calls] == ["read_clock"] * count
 
 
-def test_spans_mark_the_guessed_text(client, model):
+def test_spans_mark_the_drafted_text(client, model):
     options = {"include_guesses": True}
     events = list(
         client.chat.completions.create(
@@ -179,13 +185,21 @@ def test_spans_mark_the_guessed_text(client, model):
     ("change", "cause"),
     [
         ({"messages": []}, "messages"),
-        ({"messages": ["hi"]}, "every message"),
+        ({"messages": ["hi"]}, r"messages\[0]"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
         ({"messages": [{"role": "user", "content": "q" * 600}]}, "512"),
         ({"max_tokens": "9"}, "max_tokens"),
+        ({"max_tokens": 1.5}, "max_tokens"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
+        ({"top_p": "0.5"}, "top_p"),
+        ({"top_p": True}, "top_p"),
+        ({"top_p": 10**400}, "top_p"),
+        ({"speculate": ["off"]}, "speculate"),
+        ({"stream_options": {"include_usage": 1}}, "include_usage"),
+        ({"stop": ["a"] * 17}, "stop"),
+        ({"stop": "a" * 1001}, "stop"),
         ({"n": 2}, "n is not supported"),
         ({"presence_penalty": 1}, "presence_penalty"),
         ({"stop": [1]}, "stop"),

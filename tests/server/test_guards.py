@@ -62,6 +62,7 @@ def test_the_key_is_checked(host, model):
         (b'{"temperature": NaN}', "NaN"),
         (b"[]", "JSON object"),
         (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', "surrogate"),
+        (b'{"messages": [{}], "max_tokens": "\\ud800"}', "max_tokens"),
         pytest.param(b"[" * 100_000, "not valid JSON", id="too deep to parse"),
         pytest.param(b'{"a":' * 200 + b"1" + b"}" * 200, "nested", id="too deep to walk"),
     ],
