@@ -22,7 +22,7 @@ install_edgespec() {
   pkg install -y python python-pip python-numpy clang cmake ninja git
   python -m venv --system-site-packages "$environment"  # to see Termux's build of numpy
   "$environment/bin/python" -m pip install 'jinja2>=3.1.6' 'typer>=0.16' 'rich>=13' \
-    'starlette>=1.0' 'uvicorn>=0.40'
+    'pygal>=3.0.5' 'msgspec>=0.22' 'starlette>=1.0' 'uvicorn>=0.40'
   # Before 3.13, Python calls Android "linux", and pip would try to build onnxruntime.
   "$environment/bin/python" -m pip install --no-deps --force-reinstall "$source"
 }

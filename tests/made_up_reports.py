@@ -12,6 +12,7 @@ from edgespec.report.bench.figures import (
     TrimPoint,
     Workload,
 )
+from edgespec.report.quality.figures import LOSSLESS, SMALLER, Estimate, Tradeoff, Tradeoffs
 
 CATEGORIES = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
 MARKUP = "[/b]<script>&\"'\x1b[2J"
@@ -64,6 +65,20 @@ def full_report(categories=CATEGORIES) -> Report:
     )  # fmt: skip
 
 
+def early_exit_report() -> Report:
+    def point(name, method, speedup, agreement):
+        same, kl = Estimate(agreement, None, None), Estimate(1 - agreement, None, None)
+        return Tradeoff(name, method, 20 * speedup, speedup, speedup, None, same, kl, [])
+
+    points = [
+        point("full model", "full model", 1.0, 1.0),
+        point(LOSSLESS, LOSSLESS, 2.25, 1.0),
+        point("example/Draft-135M-with-a-very-long-name", SMALLER, 6.0, 0.6),
+        *(point(f"skipdecode:speedup={n}", "skipdecode", n, 1 / n) for n in (1.5, 2, 3)),
+    ]
+    return replace(full_report(), early_exit=Tradeoffs(30, 3000, points))
+
+
 def empty_report() -> Report:
     report = full_report()
     workload = replace(report.workload, draft=None, draft_bytes=None, temperature=None)
@@ -83,7 +98,7 @@ def one_token_report() -> Report:
 
 def markup_report() -> Report:
     """Twenty categories, and markup wherever a user's text can be."""
-    report = full_report([MARKUP, "long" * 30, "数学", *map(str, range(17))])
+    report = full_report([MARKUP, "long" * 30, "数学" * 20, "W" * 40, *map(str, range(16))])
     return replace(
         report,
         workload=replace(report.workload, target=MARKUP, draft=MARKUP),
@@ -92,7 +107,7 @@ def markup_report() -> Report:
 
 
 def _row(category, method, speed) -> Row:
-    ours, guesses, gain = method in OUR_SPEEDS, "plain" not in method, speed / 20
+    ours, speculates, gain = method in OUR_SPEEDS, "plain" not in method, speed / 20
     return Row(
         category=category,
         method=method,
@@ -102,20 +117,20 @@ def _row(category, method, speed) -> Row:
         request_speedup=gain**0.5,
         first_token_seconds=0.84,
         prompt_tokens_per_second=171.0,
-        tokens_a_pass=1.4 * gain if guesses else 1.0,
+        tokens_a_pass=1.4 * gain if speculates else 1.0,
         rows_a_pass=7.3 if ours else None,
-        draft_passes_a_round=3.1 if ours and guesses else None,
+        draft_passes_a_round=3.1 if ours and speculates else None,
         acceptance_by_depth=[(gain / 3) ** n**0.6 for n in range(1, 11)]
-        if ours and guesses
+        if ours and speculates
         else None,
-        mbsu=(1.2 * gain if guesses else 1.0) if ours else None,
+        mbsu=(1.2 * gain if speculates else 1.0) if ours else None,
         bytes_a_token=8e8 / gain if ours else None,
         bandwidth_share=0.73 if ours else None,
         python_share=0.031 if ours else None,
         peak_memory_bytes=1_210_000_000 if method == figures.DEFAULT else None,
         identical=method != "llama.cpp lookup",
         speedup_interval=(0.9 * gain, 1.1 * gain),
-        drafted=5000 * guesses if ours else None,
-        passes_by_depth=[1200 // n**2 for n in range(1, 11)] if ours and guesses else None,
+        drafted=5000 * speculates if ours else None,
+        passes_by_depth=[1200 // n**2 for n in range(1, 11)] if ours and speculates else None,
         prompt_speeds=[speed * (1 + (len(method) * n % 5) / 50) for n in range(5)],
     )

@@ -27,6 +27,7 @@ chaquopy {
             install("numpy>=2.0")
             install("jinja2>=3.1.6")
             install("rich>=13")
+            install("pygal>=3.0.5")
         }
     }
     sourceSets { getByName("main") { srcDir(staged) } }

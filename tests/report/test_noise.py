@@ -40,7 +40,7 @@ def test_with_nothing_drafted_there_is_no_headline(tiny_source, tmp_path):
     for text in (shown, page):
         assert "no gain to measure" in text and "over edgespec plain" not in text
         assert not re.search(
-            r"\b(peers?|draft)\b",
+            r"\b(peers?|draft(?! token))\b",
             re.sub("<style>.*</style>", "", text, flags=re.DOTALL),
             re.IGNORECASE,
         )

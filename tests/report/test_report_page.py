@@ -1,21 +1,31 @@
 import dataclasses
 import re
 import shutil
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
-from made_up_reports import CATEGORIES, empty_report, full_report, markup_report, one_token_report
+from made_up_reports import (
+    CATEGORIES,
+    early_exit_report,
+    empty_report,
+    full_report,
+    markup_report,
+    one_token_report,
+)
 from playwright.sync_api import sync_playwright
 
 from edgespec.report.bench.figures import PassCost, Row
 from edgespec.report.render.columns import COLUMNS, GROUPS
-from edgespec.report.render.line_plots import roofline_plot
 from edgespec.report.render.page import render_page, speed_plot
+from edgespec.report.render.plots import roofline
 
-REPORTS = [full_report, empty_report, one_token_report, markup_report]
+SVG = "{http://www.w3.org/2000/svg}"
+REPORTS = [full_report, early_exit_report, empty_report, one_token_report, markup_report]
 CLIPPED_LABELS = """() => [...document.querySelectorAll("svg text")].filter(text => {
     const a = text.getBoundingClientRect(), b = text.ownerSVGElement.getBoundingClientRect();
-    return a.left < b.left - 1 || a.right > b.right + 1 || a.bottom > b.bottom + 1;
+    return a.width && (a.left < b.left - 1 || a.right > b.right + 1 || a.bottom > b.bottom + 1);
 }).map(text => text.textContent)"""
 
 
@@ -55,9 +65,18 @@ def test_every_field_of_a_row_is_explained_and_shown_for_each_category():
 def test_the_page_is_self_contained_and_its_plots_are_well_formed(make):
     page = render_page(make())
     assert not re.search(r"<script|<link|<img|src=|href=|url\(|@import|\x1b", page)
-    for plot in [*re.findall(r"<svg.*?</svg>", page), speed_plot(make())]:
+    for plot in [*re.findall(r"<svg.*?</svg>", page, re.DOTALL), speed_plot(make())]:
         ElementTree.fromstring(plot)
-        assert not re.search(r"\bnan\b|\binf\b|None|=\"-", plot)
+        assert not re.search(r"\bnan\b|\binf\b|None|(width|height)=\"-", plot)
+
+
+def test_a_report_always_gives_the_same_page():
+    assert render_page(full_report()) == render_page(full_report())
+
+
+def test_the_plotting_library_is_loaded_only_to_draw():
+    program = "import sys, edgespec.report.render.quality; sys.exit('pygal' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_our_own_names_are_never_cut():
@@ -66,13 +85,14 @@ def test_our_own_names_are_never_cut():
 
 def test_only_plots_with_figures_are_drawn():
     assert render_page(full_report()).count("<svg") == 1 + len(CATEGORIES) + 7
+    assert render_page(early_exit_report()).count("<svg") == 1 + len(CATEGORIES) + 8
     assert "<svg" not in render_page(empty_report())
 
 
 def test_bars_of_all_categories_share_one_scale():
     report = full_report(["a", "b"])
-    bars = ElementTree.fromstring(speed_plot(report)).iter("{http://www.w3.org/2000/svg}rect")
-    widths = sorted(float(bar.get("width")) for bar in bars if "mark" in bar.get("class"))
+    bars = ElementTree.fromstring(speed_plot(report)).iterfind(f".//*[@class='bar']/{SVG}rect")
+    widths = sorted(float(bar.get("width")) for bar in bars)
     speeds = sorted(row.tokens_per_second for row in report.rows)
     assert widths == pytest.approx([s * widths[-1] / speeds[-1] for s in speeds], abs=0.1)
 
@@ -81,15 +101,16 @@ def test_a_pass_at_the_measured_bandwidth_lies_on_the_sloped_roof():
     report = full_report()
     seconds = report.workload.target_bytes / report.device.bandwidth
     costs = [PassCost("edgespec", 1, rows, seconds) for rows in (1, 4)]
-    plot = ElementTree.fromstring(roofline_plot(dataclasses.replace(report, pass_costs=costs)))
-    x1, y1, x2, y2 = map(float, re.split("[ ,]", next(plot.iter("polyline")).get("points")))
-    points = [(float(dot.get("cx")), float(dot.get("cy"))) for dot in plot.iter("circle")]
+    plot = ElementTree.fromstring(roofline(dataclasses.replace(report, pass_costs=costs)))
+    roof = plot.find(f".//*[@class='series serie-0 neutral']/{SVG}path")
+    x1, y1, x2, y2 = map(float, re.findall(r"-?[\d.]+", roof.get("d")))
+    points = [(float(dot.get("cx")), float(dot.get("cy"))) for dot in plot.iter(f"{SVG}circle")]
     on_roof = [y1 + (x - x1) * (y2 - y1) / (x2 - x1) for x, _ in points]
     assert len(points) == 2
     assert [y for _, y in points] == pytest.approx(on_roof, abs=0.3)
 
 
-@pytest.mark.parametrize("make", [full_report, markup_report])
+@pytest.mark.parametrize("make", [early_exit_report, one_token_report, markup_report])
 def test_the_page_fits_a_phone_in_both_themes(browser, make):
     with browser.new_context(viewport={"width": 360, "height": 640}) as context:
         page = context.new_page()
@@ -102,6 +123,15 @@ def test_the_page_fits_a_phone_in_both_themes(browser, make):
             page.emulate_media(color_scheme=theme)
             backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
         assert len(backgrounds) == 2
+
+
+@pytest.mark.parametrize("make", [full_report, markup_report])
+def test_the_speed_plot_clips_no_label(browser, make, tmp_path):
+    (tmp_path / "speed.svg").write_text(speed_plot(make()), "utf-8")
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto((tmp_path / "speed.svg").as_uri())
+        assert page.evaluate(CLIPPED_LABELS) == []
 
 
 def test_no_table_is_clipped_on_a_small_laptop(browser):

@@ -41,7 +41,7 @@ COLUMNS = (
         "Of the speed-up, from how much it varies between prompts.",
     ),
     Column("mbsu", "MBSU", times, "The speed-up if only memory traffic cost anything."),
-    Column("request_speedup", "With prompt", times, "The speed-up with the prompt's time counted."),
+    Column("request_speedup", "With prefill", times, "The speed-up with prefill time counted."),
     Column(
         "identical",
         "Same output",
@@ -49,9 +49,11 @@ COLUMNS = (
         "Whether every answer's tokens equal those of the same engine's plain decoding.",
     ),
     Column("first_token_seconds", "First token", duration, "The median wait for the first token."),
-    Column("prompt_tokens_per_second", "Prompt tokens/s", number, "How fast the prompt is read."),
+    Column("prompt_tokens_per_second", "Prefill tokens/s", number, "Speed over the prompt."),
     Column("tokens_a_pass", "Tokens a pass", number, "Tokens gained for each pass of the target."),
-    Column("rows_a_pass", "Rows a pass", number, "Tokens put through a pass, guesses included."),
+    Column(
+        "rows_a_pass", "Rows a pass", number, "Tokens put through a pass, draft tokens included."
+    ),
     Column("draft_passes_a_round", "Draft passes", number, "Draft passes for each target pass."),
     Column("bytes_a_token", "Bytes a token", size, "Memory read for each token of the answer."),
     Column(
@@ -76,5 +78,5 @@ COLUMNS = (
 _FIRST_COST = [column.field for column in COLUMNS].index("tokens_a_pass")
 GROUPS = COLUMNS[:_FIRST_COST], COLUMNS[_FIRST_COST:]  # together they are too wide for a page
 # A list, so it has a table of its own.
-ACCEPTANCE = "Guesses accepted, by depth"
-ACCEPTANCE_MEANING = "Of the passes that held a guess so many tokens ahead, the share that took it."
+ACCEPTANCE = "Draft tokens accepted, by depth"
+ACCEPTANCE_MEANING = "Of the passes with a draft token at that depth, the share that accepted it."

@@ -1,47 +1,55 @@
-"""A benchmark's report as one HTML page."""
+"""A benchmark's report as an HTML page or a picture, with no script and no outside asset."""
+
+import jinja2
 
 from edgespec.report.bench import figures
 from edgespec.report.bench.figures import ALL, DEFAULT, Report
-from edgespec.report.render import bar_plots, line_plots, sections
-from edgespec.report.render.bar_plots import speed_plot
+from edgespec.report.render import charts, plots, sections, tradeoffs
 from edgespec.report.render.columns import ACCEPTANCE, ACCEPTANCE_MEANING
-from edgespec.report.render.templates import render
-from edgespec.report.render.tradeoffs import tradeoff_views
+from edgespec.report.render.wording import counted, printable
 
-__all__ = ["render_page", "speed_plot"]
-
-_DEPTHS = 8  # the JSON has them all
+_SHEET_WIDTH, _SHEET_COLUMNS = 860, 4
 
 
 def render_page(report: Report) -> str:
     names = dict.fromkeys(row.category for row in report.rows)
-    categories = sorted(names, key=lambda name: name != ALL)
     return render(
         "page.html",
-        target=report.workload.target,
+        report=report,
         default=DEFAULT,
-        tradeoffs=tradeoff_views(report.early_exit),
-        headline=sections.headline(report),
-        warnings=sections.warnings(report),
-        least_passes=line_plots.LEAST_PASSES,
-        setup=sections.setup(report),
-        peers=sections.peer_facts(report),
-        differing=[row for row in figures.rows_of(report).values() if not row.identical],
-        speed_panels=bar_plots.speed_panels(report),
-        mbsu=bar_plots.mbsu_by_method(report),
-        mbsu_by_category=bar_plots.mbsu_by_category(report),
-        methods=sections.method_facts(report),
-        acceptance=line_plots.acceptance_plot(report),
-        roofline=line_plots.roofline_plot(report),
-        pass_cost=line_plots.pass_cost_plot(report),
-        coverage=line_plots.coverage_plot(report),
-        trimmed_speed=line_plots.trimmed_speed_plot(report),
-        pass_cost_tables=sections.pass_cost_tables(report),
-        trimming=sections.trimming_table(report),
-        category_tables=[
-            (sections.method_tables(report, name), sections.acceptance_table(report, name, _DEPTHS))
-            for name in categories
-        ],
+        categories=sorted(names, key=lambda name: name != ALL),
+        differing=[row.method for row in figures.rows_of(report).values() if not row.identical],
         acceptance_note=(ACCEPTANCE, ACCEPTANCE_MEANING),
-        column_groups=sections.column_groups(report),
     )
+
+
+def speed_plot(report: Report) -> str:
+    """Speed by category and method as an SVG file of its own."""
+    work, device, methods = report.workload, report.device, figures.methods(report)
+    columns = min(len(figures.categories(report)), _SHEET_COLUMNS) or 1
+    names_width = charts.names_width(methods)
+    column_width = (_SHEET_WIDTH - names_width - 24) // columns
+    return render(
+        "speed.svg",
+        setup=f"{work.target}, {work.weights}; {counted(device.threads, 'thread')} of {device.cpu}",
+        panels=plots.speed_panels(report, names_width + column_width),
+        width=_SHEET_WIDTH,
+        columns=columns,
+        names_width=names_width,
+        column_width=column_width,
+        band_height=40 + 20 * len(methods),
+    )
+
+
+def render(template: str, **values: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("edgespec.report.render", "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(printable=printable, shortened=charts.shortened)
+    environment.globals.update(plots=plots, sections=sections, tradeoffs=tradeoffs)
+    return environment.get_template(template).render(**values)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from rich.console import Console
 
 from edgespec.report.quality.figures import Contender, Divergence, Estimate, Report, TaskScore
+from edgespec.report.render.page import render
 from edgespec.report.render.printing import Facts, Table, print_facts, print_table
-from edgespec.report.render.templates import render
-from edgespec.report.render.tradeoffs import print_tradeoffs, tradeoff_views
+from edgespec.report.render.tradeoffs import print_tradeoffs
 
 
 def print_report(report: Report, console: Console) -> None:
@@ -18,13 +18,7 @@ def print_report(report: Report, console: Console) -> None:
 
 
 def render_page(report: Report) -> str:
-    return render(
-        "quality.html",
-        target=report.model.name,
-        setup=_setup(report),
-        tables=list(_tables(report)),
-        tradeoffs=tradeoff_views(report.early_exit),
-    )
+    return render("quality.html", report=report, setup=_setup(report), tables=_tables(report))
 
 
 def _setup(report: Report) -> Facts:

@@ -19,7 +19,7 @@ from edgespec.report.render.wording import (
 )
 
 _METHODS = {
-    PLAIN: "One token a pass, with no guessing.",
+    PLAIN: "One token a pass, with no speculation.",
     DEFAULT: "The default, with nothing tuned.",
     figures.NAMED: "Speculation forced on, where it can change tokens.",
     figures.NO_DRAFT: "Only the drafters that need no second model.",
@@ -89,7 +89,7 @@ def warnings(report: Report) -> list[str]:
             else ", since on this backend it could change tokens"
         )
         found.append(
-            f"There is no gain to measure: the default method guessed nothing{why}. "
+            f"There is no gain to measure: the default method did not speculate{why}. "
             "Any difference from plain decoding is noise."
         )
     if (cores := report.device.contended_cores) >= _BUSY_CORES:
@@ -109,12 +109,13 @@ def method_facts(report: Report) -> Facts:
     return [(method, _METHODS[method]) for method in figures.methods(report) if method in _METHODS]
 
 
+def category_title(category: str) -> str:
+    return "All categories" if category == ALL else category
+
+
 def method_tables(report: Report, category: str) -> list[Table]:
     """Speeds, and then what the passes cost."""
-    rows, title = (
-        figures.rows_of(report, category).values(),
-        "All categories" if category == ALL else category,
-    )
+    rows, title = figures.rows_of(report, category).values(), category_title(category)
     return [
         Table(
             heading,

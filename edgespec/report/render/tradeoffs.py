@@ -1,14 +1,9 @@
-"""The comparison's table, verdicts and plot, which the terminal and the pages share."""
-
-from dataclasses import dataclass
+"""The comparison's table and verdicts, which the terminal and the pages share."""
 
 from rich.console import Console
 
 from edgespec.report.quality.cases import ROUGE_TO_FLOAT
-from edgespec.report.quality.figures import LOSSLESS, SMALLER, Tradeoff, Tradeoffs
-from edgespec.report.render.axes import Axis, linear_axis
-from edgespec.report.render.bar_plots import colour
-from edgespec.report.render.line_chart import Series, line_chart
+from edgespec.report.quality.figures import LOSSLESS, SMALLER, Tradeoffs
 from edgespec.report.render.printing import Facts, Table, print_facts, print_table
 from edgespec.report.render.wording import MISSING, counted, number, percent, times
 
@@ -19,24 +14,13 @@ _CLAIMS = {
 }
 
 
-@dataclass(frozen=True)
-class TradeoffViews:
-    table: Table
-    verdicts: Facts
-    plot: str
-
-
-def tradeoff_views(found: Tradeoffs | None) -> TradeoffViews | None:
-    return TradeoffViews(_table(found), _verdicts(found), _plot(found)) if found else None
-
-
 def print_tradeoffs(found: Tradeoffs | None, console: Console) -> None:
     if found:
-        print_table(console, _table(found))
-        print_facts(console, "The fastest of those settings", _verdicts(found))
+        print_table(console, table(found))
+        print_facts(console, "The fastest of those settings", verdicts(found))
 
 
-def _table(found: Tradeoffs) -> Table:
+def table(found: Tradeoffs) -> Table:
     tasks = [
         f"{task.category}: {task.measure.replace(ROUGE_TO_FLOAT, 'ROUGE-L against the full model')}"
         for task in found.points[0].tasks
@@ -61,7 +45,7 @@ def _table(found: Tradeoffs) -> Table:
     )
 
 
-def _verdicts(found: Tradeoffs) -> Facts:
+def verdicts(found: Tradeoffs) -> Facts:
     facts: Facts = []
     for method, claim in _CLAIMS.items():
         own = [point for point in found.points if point.method == method]
@@ -76,28 +60,3 @@ def _verdicts(found: Tradeoffs) -> Facts:
             summary = f"{times(point.speedup)} at {percent(point.agreement.value)}"
             facts.append((f"Beside them, the {point.method}", summary))
     return facts
-
-
-def _plot(found: Tradeoffs) -> str:
-    """A method's settings are joined by a line only where they differ in nothing but speed."""
-    groups: dict[str, list[Tradeoff]] = {}
-    for point in found.points:
-        others = [o for o in point.name.partition(":")[2].split(",") if not o.startswith("speedup")]
-        name = ", ".join(filter(None, [point.name.partition(":")[0], *others]))
-        groups.setdefault(
-            f"{SMALLER}, {point.name}" if point.method == SMALLER else name, []
-        ).append(point)
-    series = [
-        Series(
-            name,
-            sorted((point.speedup, point.agreement.value) for point in points),
-            colour(index - 1) + " dashed" * (index > 6) if index else "neutral",
-        )
-        for index, (name, points) in enumerate(groups.items())
-    ]
-    speedups = [point.speedup for point in found.points]
-    x = linear_axis(
-        "Speed-up over plain decoding", speedups, lambda s: f"{s:.3g}x", from_zero=False
-    )
-    shares = [0.0, 0.2, 0.4, 0.6, 0.8, 1.0]
-    return line_chart(x, Axis("Same top token as the full model", shares, "{:.0%}".format), series)
