@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Sequence as Items
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,54 +14,90 @@ def time_reads(pool: Pool, mebibytes: int, repeats: int, /) -> list[float]: ...
 class Pool:
     def __init__(self, threads: int, /) -> None: ...
 
-class Rotary:
-    def __init__(self, frequencies: Sequence[float], scale: float, /) -> None: ...
+class Rope:
+    def __init__(self, frequencies: Items[float], scale: float, /) -> None: ...
 
-class LayerShape:
+class AttentionShape:
     def __init__(
-        self, window: int, rotary: int, key_bits: int, value_bits: int, key_bias: Sequence[float], /
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        scale: float,
+        softcap: float,
+        window: int,
+        rope: int,
+        key_bits: int,
+        value_bits: int,
+        key_bias: Items[float],
+        /,
     ) -> None: ...
 
-class Shape:
-    hidden: int
-    ffn: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocabulary: int
-    context: int
-    norm_epsilon: float
-    attention_scale: float
-    embedding_scale: float
-    attention_softcap: float
-    logit_softcap: float
-    gelu: bool
-    salient_share: float
-    adapter_rank: int
-    layers: list[LayerShape]
-    rotaries: list[Rotary]
-    matrix_bits: dict[str, int]
+class DenseShape:
+    def __init__(self, intermediate: int, gelu: bool, /) -> None: ...
 
-class Decoder:
-    def __init__(self, pool: Pool, kernels: str, shape: Shape, /) -> None: ...
+class LayerShape:
+    def __init__(self, mixer: AttentionShape, ffn: DenseShape, /) -> None: ...
+
+class Shape:
+    def __init__(
+        self,
+        hidden: int,
+        vocabulary: int,
+        context: int,
+        norm_epsilon: float,
+        embedding_scale: float,
+        logit_softcap: float,
+        salient_share: float,
+        adapter_rank: int,
+        layers: list[LayerShape],
+        ropes: list[Rope],
+        formats: dict[str, str],
+    ) -> None: ...
+
+class Model:
+    def __init__(self, shape: Shape, packed: NDArray[np.uint8] = ..., /) -> None: ...
+    @property
+    def packed(self) -> NDArray[np.uint8]: ...
+    def set_vector(self, name: str, values: NDArray[np.float32], /) -> None: ...
+    def set_rows(
+        self,
+        pool: Pool,
+        name: str,
+        first_row: int,
+        values: NDArray[np.uint8],
+        scales: NDArray[np.uint16],
+        /,
+    ) -> None: ...
+    def trim_head(self, tokens: Items[int], /) -> None: ...
+
+class PagePool:
+    @property
+    def bytes_in_use(self) -> int: ...
+
+class Sequence:
+    def __init__(self, model: Model, pages: PagePool, /) -> None: ...
     @property
     def length(self) -> int: ...
     @property
     def kv_bytes(self) -> int: ...
-    def set_vector(self, name: str, values: NDArray[np.float32], /) -> None: ...
-    def set_rows(
-        self, name: str, first_row: int, values: NDArray[np.uint8], scales: NDArray[np.uint16], /
-    ) -> None: ...
-    def trim_head(self, keep: int, tokens: Sequence[int], /) -> None: ...
-    def forward(
-        self,
-        tokens: Sequence[int],
-        parents: Sequence[int],
-        logits: NDArray[np.float32],
-        steps: NDArray[np.uint8] | None = None,
-        stream: NDArray[np.float32] | None = None,
-        /,
-    ) -> None: ...
-    def commit(self, path: Sequence[int], /) -> None: ...
+    @property
+    def head_rows(self) -> int: ...
+    def bytes_beyond(self, other: Sequence, /) -> int: ...
+    def reachable(self, length: int, /) -> int: ...
+    def fork(self) -> Sequence: ...
+    def commit(self, pool: Pool, path: Items[int], /) -> None: ...
     def truncate(self, length: int, /) -> int: ...
     def end_prompt(self) -> None: ...
+    def extend_head(self, keep: int, tokens: Items[int], /) -> None: ...
+
+# sequence, tokens, parents, logits, steps, stream, taps, tapped: as in native/forward.h
+_Floats = NDArray[np.float32]
+_Segment = tuple[
+    Sequence, Items[int], Items[int], _Floats,
+    NDArray[np.uint8] | None, _Floats | None, Items[int], _Floats | None,
+]  # fmt: skip
+
+class Batch:
+    def __init__(self, model: Model, pool: Pool, kernels: str, /) -> None: ...
+    def forward(self, segments: Items[_Segment], /) -> None: ...

@@ -1,126 +1,141 @@
 """Joins export to the runtime: any kind of source in, a model out."""
 
+import inspect
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ParamSpec
 
-from edgespec.backends.choice import Hardware
-from edgespec.bundle.kinds import Name, gguf_path, is_bundle, is_checkpoint, is_optimum_folder
+from edgespec.backends.choice import BACKENDS, Hardware
+from edgespec.backends.native.extension import chosen_kernels
+from edgespec.bundle.kinds import Name, gguf_path, kind_of
 from edgespec.bundle.layout import KV_MODES
 from edgespec.bundle.manifest import Bundle
-from edgespec.bundle.reading import open_bundle
+from edgespec.bundle.reading import open_bundle, verified
+from edgespec.device import MAX_THREADS
 from edgespec.errors import UsageError
 from edgespec.export.cached import CachedExport
 from edgespec.gguf.keys import TARGET_NAME
-from edgespec.options import check_choice, check_integer
+from edgespec.gguf.llama_library import library
+from edgespec.gguf.source import GgufFile
+from edgespec.options import REQUIRED, check_options, one_of, option, whole
 from edgespec.progress import Progress, on_terminal, silent
 from edgespec.runtime.model import Model
-from edgespec.runtime.parts import Parts, open_parts
 from edgespec.sources import Bundled, Source
+
+P = ParamSpec("P")
 
 _log = logging.getLogger("edgespec")
 
 
+def _check_provider(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise UsageError(f"{name} must be a name, such as 'cpu' or 'cuda'")
+
+
 @dataclass(frozen=True)
 class Loading:
-    """The arguments of `load`."""
-
-    source: Name
-    draft: Name | None = None
-    backend: str = "auto"
-    provider: str | None = None
-    threads: int | None = None
-    context: int | None = None
-    kv: str | None = None
-    draft_provider: str | None = None
-
-
-def load(
-    source: Name,
-    draft: Name | None = None,
-    backend: str = "auto",
-    provider: str | None = None,
-    threads: int | None = None,
-    context: int | None = None,
-    kv: str | None = None,
-    draft_provider: str | None = None,
-) -> Model:
     """Open a stored model. What the backend cannot run as it is, is exported into the cache."""
-    loading = Loading(source, draft, backend, provider, threads, context, kv, draft_provider)
-    with on_terminal() as progress:
-        return Model(load_parts(loading, progress))
 
-
-def load_parts(loading: Loading, progress: Progress = silent) -> Parts:
-    source, draft, backend = loading.source, loading.draft, loading.backend
-    hardware = draft_hardware = Hardware(backend, loading.provider, loading.threads)
-    if loading.draft_provider is not None:
-        # Beside a target on ONNX Runtime's CPU provider, "cpu" means that too.
-        same = loading.draft_provider == (loading.provider or "cpu")
-        draft_hardware = Hardware(
-            backend if same else "auto", loading.draft_provider, loading.threads
-        )
-    if loading.kv is not None:
-        check_choice("kv", loading.kv, KV_MODES)
-    if loading.context is not None:
-        check_integer("context", loading.context, 1)
-    other_draft = None
-    if draft is not None and is_checkpoint(source) and is_checkpoint(draft):
-        target = _exported(source, draft, backend, progress)
-    else:
-        target = find_source(source, backend, progress)
-        if draft is not None:
-            other_draft = find_source(draft, backend if is_checkpoint(draft) else "auto", progress)
-    if other_draft and type(other_draft) is not type(target) and loading.draft_provider is None:
-        draft_hardware = Hardware(threads=loading.threads)  # the target's may not suit its format
-    parts = open_parts(
-        target,
-        hardware,
-        other_draft=other_draft,
-        draft_hardware=draft_hardware,
-        context=loading.context,
-        kv=loading.kv,
+    source: Name = option(
+        REQUIRED,
+        "A bundle, a Hugging Face id, a checkpoint folder, a GGUF file or optimum's export.",
+        metavar="MODEL",
     )
-    if draft is not None and not parts.target.backend.batch_invariant:
-        _log.warning(
-            "on %s the draft is used only with speculate=draft, since it can change tokens there",
-            parts.target.backend.name,
+    draft: Name | None = option(
+        None, "A small model with the same tokens. By default, the bundle's.", metavar="MODEL"
+    )
+    backend: str = option("auto", "auto, native, onnx or gguf.", one_of(BACKENDS))
+    provider: str | None = option(
+        None, "An ONNX Runtime provider, such as cuda, or gpu for a GGUF file.", _check_provider
+    )
+    threads: int | None = option(None, "By default, one a performance core.", whole(1, MAX_THREADS))
+    context: int | None = option(
+        None, "The most tokens in prompt and answer. By default, the model's.", whole(1)
+    )
+    kv: str | None = option(
+        None,
+        "The KV cache: auto, f16, int8, int4 or zipcache. By default, the bundle's.",
+        one_of(KV_MODES),
+    )
+    draft_provider: str | None = option(None, "By default, the target's provider.", _check_provider)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    def open(self, progress: Progress = silent) -> Model:
+        hardware, draft = Hardware(self.backend, self.provider, self.threads), None
+        is_checkpoint = self.draft is not None and kind_of(self.draft) == "checkpoint"
+        if self.draft is not None and is_checkpoint and kind_of(self.source) == "checkpoint":
+            target = _exported([self.source, self.draft], hardware, progress)
+        else:
+            target = find_source(self.source, hardware, progress)
+            if self.draft is not None:
+                draft = find_source(self.draft, hardware if is_checkpoint else Hardware(), progress)
+        bundles = [each.bundle for each in (target, draft) if isinstance(each, Bundled)]
+        model = Model(
+            target,
+            hardware,
+            draft=draft,
+            draft_hardware=self._draft_hardware(hardware, not draft or draft.kind == target.kind),
+            context=self.context,
+            kv=self.kv,
+            files=[file for bundle in bundles for file in bundle.held.values()],
         )
-    bundles = [each.bundle for each in (target, other_draft) if isinstance(each, Bundled)]
-    return replace(parts, files=[file for bundle in bundles for file in bundle.held.values()])
+        if self.draft is not None and not model.target.batch_invariant:
+            _log.warning(
+                "on %s the draft is used only with speculate=draft, as it can change tokens there",
+                model.backend,
+            )
+        return model
+
+    def _draft_hardware(self, targets: Hardware, same_kind: bool) -> Hardware:
+        """Beside a target on ONNX Runtime's CPU provider, "cpu" means that too."""
+        if same_kind and self.draft_provider in (None, self.provider or "cpu"):
+            return targets
+        return Hardware("auto", self.draft_provider, self.threads)
 
 
-def find_source(source: Name, backend: str = "auto", progress: Progress = silent) -> Source:
-    if is_bundle(source):
-        return Bundled(open_bundle(Path(source).expanduser()))
-    if (path := gguf_path(source)) and backend in ("auto", "gguf"):
-        return _gguf_file(path)
-    if is_optimum_folder(source):
+def _opening(options: Callable[P, Loading]) -> Callable[P, Model]:
+    def load(*arguments: P.args, **keywords: P.kwargs) -> Model:
+        with on_terminal() as progress:
+            return options(*arguments, **keywords).open(progress)
+
+    load.__doc__, load.__qualname__ = options.__doc__, "load"
+    load.__signature__ = inspect.signature(options).replace(return_annotation=Model)  # type: ignore[attr-defined]
+    return load
+
+
+load = _opening(Loading)
+
+
+def find_source(name: Name, hardware: Hardware, progress: Progress = silent) -> Source:
+    kind, path = kind_of(name), gguf_path(name)
+    backend = hardware.choose(kind, name).backend
+    if kind == "bundle":
+        return Bundled(verified(find_bundle(name)))
+    if path and backend == "gguf":
+        return GgufFile(path)
+    if kind == "optimum":
         from edgespec.export.hf.optimum import read_optimum_folder
 
-        if backend not in ("auto", "onnx"):
-            raise UsageError(f"{source} holds optimum's graph, which only the onnx backend runs")
-        return read_optimum_folder(Path(source).expanduser())
-    return _exported(path or source, None, backend, progress)
+        return read_optimum_folder(Path(name).expanduser())
+    return _exported([path or name], hardware, progress)
 
 
-def find_bundle(source: Name, progress: Progress = silent) -> Bundle:
-    if is_bundle(source):
-        return open_bundle(Path(source).expanduser())
-    return CachedExport([source], progress).bundle()
+def find_bundle(name: Name, progress: Progress = silent) -> Bundle:
+    if kind_of(name) == "bundle":
+        return open_bundle(Path(name).expanduser())
+    return CachedExport([name], progress).bundle()
 
 
-def _gguf_file(path: Path) -> Source:
-    from edgespec.gguf.source import GgufFile
-
-    return GgufFile(path)
-
-
-def _exported(source: Name, draft: Name | None, backend: str, progress: Progress) -> Source:
-    cached = CachedExport([source] if draft is None else [source, draft], progress)
-    if backend != "gguf":
-        return Bundled(cached.bundle())
-    from edgespec.gguf.llama_library import library
-
-    library()  # before an export that nothing could run
-    return cached.gguf(lambda folder: _gguf_file(folder / TARGET_NAME))
+def _exported(names: list[Name], hardware: Hardware, progress: Progress) -> Source:
+    """The backend's engine is looked for first, or nothing could run the export."""
+    backend, cached = hardware.choose("checkpoint").backend, CachedExport(names, progress)
+    if backend == "gguf":
+        library()
+        return cached.gguf(lambda folder: GgufFile(folder / TARGET_NAME))
+    if backend == "native":
+        chosen_kernels()
+    return Bundled(cached.bundle())

@@ -1,31 +1,21 @@
-"""What opening a model needs to know of it, whatever its format."""
+"""A source is a stored model's description, text and tensors. It knows no backend."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import glob
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
-from edgespec.backends.chained import Chained
-from edgespec.backends.choice import Hardware
-from edgespec.backends.contract import Backend
-from edgespec.backends.onnx import providers
-from edgespec.backends.onnx.agreement import check_agreement, check_once
-from edgespec.backends.onnx.copies import private_copy
-from edgespec.backends.onnx.optimum import OptimumLine
 from edgespec.bundle import traffic
+from edgespec.bundle.kinds import Kind
 from edgespec.bundle.layout import TRIMMED_HEAD
 from edgespec.bundle.manifest import Bundle, StoredModel
-from edgespec.bundle.reading import verified
 from edgespec.bundle.tables import Tables, read_tables
-from edgespec.errors import UsageError
-from edgespec.integrity import OpenFile
-from edgespec.runtime.early_exit import Depths
+from edgespec.errors import EdgespecError
 from edgespec.text.codec import TextCodec
+from edgespec.text.contract import first_difference
 from edgespec.text.description import TokenizerFile
 from edgespec.text.grammar import GrammarFactory
 
@@ -51,6 +41,8 @@ class Facts:
 
 
 class Source(Protocol):
+    kind: ClassVar[Kind]
+
     @property
     def location(self) -> Path: ...
 
@@ -64,27 +56,23 @@ class Source(Protocol):
     def tables(self) -> Tables | None: ...
 
     @property
-    def depths(self) -> Depths | None:
-        """None for a format whose layers cannot be skipped."""
-
-    @property
     def draft(self) -> Source | None:
         """The one that was exported with it."""
 
     def grammar_factory(self) -> GrammarFactory: ...
 
-    def open(self, hardware: Hardware, context: int, kv: str | None = None) -> Backend: ...
-
 
 class Bundled:
+    """A bundle's target, or its draft."""
+
+    kind: ClassVar[Kind] = "bundle"
+
     def __init__(self, bundle: Bundle, model: StoredModel | None = None) -> None:
-        """By default, the target."""
-        self.bundle = bundle = verified(bundle)
-        manifest, self.location = bundle.manifest, bundle.folder
+        self.bundle, self.location, manifest = bundle, bundle.folder, bundle.manifest
         self.model = model = model or manifest.target
-        is_target = model is manifest.target
+        self.is_target = model is manifest.target
         head_row_bytes = traffic.head_of(model).nbytes // model.architecture.vocabulary
-        learnt = None if is_target else manifest.speculation
+        learnt = None if self.is_target else manifest.speculation
         self.facts = Facts(
             source=model.source,
             vocabulary=model.architecture.vocabulary,
@@ -99,8 +87,7 @@ class Bundled:
             agreement=learnt.draft_agreement if learnt else None,
             fingerprint=model.fingerprint,
         )
-        self.depths = Depths(model, manifest.early_exit) if is_target else None
-        self.draft = Bundled(bundle, manifest.draft) if is_target and manifest.draft else None
+        self.draft = Bundled(bundle, manifest.draft) if self.is_target and manifest.draft else None
 
     @cached_property
     def codec(self) -> TextCodec:
@@ -108,7 +95,7 @@ class Bundled:
 
     @cached_property
     def tables(self) -> Tables | None:
-        return read_tables(self.bundle) if self.depths else None
+        return read_tables(self.bundle) if self.is_target else None
 
     def untrimmed(self) -> Bundled:
         """With its whole head, which only the native backend can then run."""
@@ -119,12 +106,13 @@ class Bundled:
         tokenizer = self.bundle.file(self.bundle.manifest.text.tokenizer)
         return GrammarFactory(tokenizer, self.facts.vocabulary, self.codec.stop_tokens)
 
-    def open(self, hardware: Hardware, context: int, kv: str | None = None) -> Backend:
-        return hardware.open(self.bundle, self.model, context, kv)
-
 
 @dataclass(frozen=True)
 class OptimumFolder:
+    """What `optimum-cli export onnx` wrote."""
+
+    kind: ClassVar[Kind] = "optimum"
+
     location: Path
     graph: Path
     facts: Facts
@@ -132,32 +120,19 @@ class OptimumFolder:
     tokenizer_file: TokenizerFile
     head_shape: tuple[int, int]  # the key heads, and their size
     tables: None = None
-    depths: None = None
     draft: None = None
 
     def grammar_factory(self) -> GrammarFactory:
         return GrammarFactory(self.tokenizer_file, self.facts.vocabulary, self.codec.stop_tokens)
 
-    def open(self, hardware: Hardware, context: int, kv: str | None = None) -> Backend:
-        if kv not in (None, "f16"):
-            raise UsageError(f"kv={kv} needs a bundle: optimum's graph has a float cache")
-        vocabulary, provider = self.facts.vocabulary, providers.find_provider(hardware.provider)
-        graph, files = self.graph, list(self.location.glob(f"{glob.escape(self.graph.name)}*"))
-        if len(files) > 1:  # its weights are in a file of their own
-            graph = private_copy({path.name: OpenFile(path) for path in files}) / graph.name
 
-        def line_on(provider: providers.Provider) -> OptimumLine:
-            return OptimumLine(graph, provider, hardware.threads, vocabulary, self.head_shape)
-
-        backend = Chained(line := line_on(provider), "onnx", vocabulary, context)
-        if provider.name != providers.CPU.name:
-            placement = providers.node_placement(line.session, provider)
-
-            def check() -> float:
-                reference = Chained(line_on(providers.CPU), "onnx", vocabulary, context)
-                with contextlib.closing(reference):
-                    return check_agreement(backend, reference, vocabulary, provider.name)
-
-            stamp = self.graph.resolve(), self.graph.stat().st_mtime_ns
-            check_once(self.facts.source, (stamp, providers.identity(provider)), placement, check)
-        return backend
+def check_same_tokens(target: Source, other: Source, relation: str) -> None:
+    if isinstance(target, Bundled) and isinstance(other, Bundled):
+        manifests = target.bundle.manifest, other.bundle.manifest
+        if len({each.files[each.text.tokenizer].sha256 for each in manifests}) == 1:
+            return
+    if (token := first_difference(target.codec.tokenizer, other.codec.tokenizer)) is not None:
+        raise EdgespecError(
+            f"{other.facts.source} cannot {relation} {target.facts.source}: "
+            f"their tokenizers differ at token {token}"
+        )

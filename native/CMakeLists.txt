@@ -15,8 +15,10 @@ include(CheckCXXCompilerFlag)
 include(CheckCXXSymbolExists)
 find_package(Threads REQUIRED)
 add_library(edgespec_core STATIC
-  cache.cpp decoder.cpp depth.cpp dispatch.cpp matrix.cpp memory.cpp pass.cpp pool.cpp shape.cpp
-  weights.cpp kernels/scalar.cpp)
+  cache/layer_cache.cpp cache/page_store.cpp cache/pages.cpp cache/sequence.cpp
+  layers/attention.cpp layers/dense.cpp layers/early_exit.cpp
+  model/matrix.cpp model/model.cpp model/shape.cpp model/weights.cpp
+  dispatch.cpp forward.cpp memory.cpp pass.cpp pool.cpp kernels/scalar.cpp)
 set_target_properties(edgespec_core PROPERTIES
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_features(edgespec_core PUBLIC cxx_std_17)
@@ -64,6 +66,10 @@ if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
   add_executable(kernel_check tests/kernel_check.cpp)
   target_compile_options(kernel_check PRIVATE -ffp-contract=off)
   target_link_libraries(kernel_check PRIVATE edgespec_core)
+  add_executable(pool_check EXCLUDE_FROM_ALL tests/pool_check.cpp cache/pages.cpp memory.cpp pool.cpp)
+  target_compile_features(pool_check PRIVATE cxx_std_17)
+  target_compile_options(pool_check PRIVATE -fsanitize=thread -g)
+  target_link_libraries(pool_check PRIVATE Threads::Threads -fsanitize=thread)
 endif()
 if(EDGESPEC_FUZZ)
   add_executable(fuzz_decoder tests/fuzz_decoder.cpp)

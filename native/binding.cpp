@@ -1,4 +1,5 @@
 // The Python module edgespec._native. edgespec/_native.pyi describes it.
+// A model and its sequences serve one caller at a time, which the scheduler sees to.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -6,15 +7,17 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <chrono>
 #include <cstring>
 
-#include "decoder.h"
 #include "dispatch.h"
+#include "forward.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 using namespace edgespec;
 
 namespace {
@@ -68,88 +71,115 @@ std::vector<double> time_reads(Pool& pool, size_t mebibytes, int repeats) {
   return seconds;
 }
 
+using Tokens = const std::vector<int>&;
+using Name = const std::string&;
+
 void bind_shape(nb::module_& module) {
-  nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float>());
-  nb::class_<LayerShape>(module, "LayerShape")
-      .def(nb::init<int, int, int, int, std::vector<float>>());
+  nb::class_<Rope>(module, "Rope").def(nb::init<std::vector<float>, float>());
+  nb::class_<AttentionShape>(module, "AttentionShape")
+      .def(nb::init<int, int, int, float, float, int, int, int, int, std::vector<float>>());
+  nb::class_<DenseShape>(module, "DenseShape").def(nb::init<int, bool>());
+  nb::class_<LayerShape>(module, "LayerShape").def(nb::init<AttentionShape, DenseShape>());
   nb::class_<Shape>(module, "Shape")
-      .def(nb::init<>())
-      .def_rw("hidden", &Shape::hidden)
-      .def_rw("ffn", &Shape::ffn)
-      .def_rw("heads", &Shape::heads)
-      .def_rw("kv_heads", &Shape::kv_heads)
-      .def_rw("head_dim", &Shape::head_dim)
-      .def_rw("vocabulary", &Shape::vocabulary)
-      .def_rw("context", &Shape::context)
-      .def_rw("norm_epsilon", &Shape::norm_epsilon)
-      .def_rw("attention_scale", &Shape::attention_scale)
-      .def_rw("embedding_scale", &Shape::embedding_scale)
-      .def_rw("attention_softcap", &Shape::attention_softcap)
-      .def_rw("logit_softcap", &Shape::logit_softcap)
-      .def_rw("gelu", &Shape::gelu)
-      .def_rw("salient_share", &Shape::salient_share)
-      .def_rw("adapter_rank", &Shape::adapter_rank)
-      .def_rw("layers", &Shape::layers)
-      .def_rw("rotaries", &Shape::rotaries)
-      .def_rw("matrix_bits", &Shape::matrix_bits);
+      .def(nb::init<int, int, int, float, float, float, float, int, std::vector<LayerShape>,
+                    std::vector<Rope>, std::map<std::string, std::string>>(),
+           "hidden"_a, "vocabulary"_a, "context"_a, "norm_epsilon"_a, "embedding_scale"_a,
+           "logit_softcap"_a, "salient_share"_a, "adapter_rank"_a, "layers"_a, "ropes"_a, "formats"_a);
 }
 
-void bind_decoder(nb::module_& module) {
-  using Tokens = const std::vector<int>&;
-  using Name = const std::string&;
-  nb::class_<Decoder>(module, "Decoder")
+void bind_model(nb::module_& module) {
+  using Bytes = nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>;
+  nb::class_<Model>(module, "Model")
+      .def(nb::init<Shape>())
       .def("__init__",
-           [](Decoder* self, std::shared_ptr<Pool> pool, Name kernels, const Shape& shape) {
-             new (self) Decoder(std::move(pool), kernels_named(kernels), shape);
-           })
-      .def_prop_ro("length", &Decoder::length)
-      .def_prop_ro("kv_bytes", [](Decoder& self) { return Turn(self.pool()), self.kv_bytes(); })
+           [](Model* self, const Shape& shape, Array<const uint8_t, 1> packed) {
+             new (self) Model(shape, {packed.data(), packed.size()});
+           },
+           nb::arg(), nb::arg().noconvert(), nb::keep_alive<1, 3>())
+      .def_prop_ro("packed",
+                   [](Model& self) {
+                     return Bytes(self.weights.packed().data, {self.weights.packed().bytes});
+                   })
       .def("set_vector",
-           [](Decoder& self, Name name, Array<const float, 1> values) {
-             const Turn turn(self.pool());
-             self.weights().set_vector(name, values.data(), values.size());
+           [](Model& self, Name name, Array<const float, 1> values) {
+             self.weights.set_vector(name, values.data(), values.size());
            })
       .def("set_rows",
-           [](Decoder& self, Name name, int first_row, Array<const uint8_t, 1> values,
+           [](Model& self, Pool& pool, Name name, int first_row, Array<const uint8_t, 1> values,
               Array<const uint16_t, 1> scales) {
-             const Turn turn(self.pool());
-             self.weights().set_rows(self.pool(), name, first_row, values.data(), values.size(),
-                                     scales.data(), scales.size());
+             const Turn turn(pool);
+             self.weights.set_rows(pool, name, first_row, values.data(), values.size(),
+                                   scales.data(), scales.size());
            })
-      .def("trim_head",
-           [](Decoder& self, int keep, Tokens tokens) {
-             const Turn turn(self.pool());
-             self.weights().trim_head(keep, tokens);
+      .def("trim_head", &Model::trim_head);
+}
+
+void bind_sequence(nb::module_& module) {
+  nb::class_<PagePool>(module, "PagePool")
+      .def(nb::init<>())
+      .def_prop_ro("bytes_in_use", &PagePool::bytes_in_use);
+  nb::class_<Sequence>(module, "Sequence")
+      .def(nb::init<std::shared_ptr<Model>, std::shared_ptr<PagePool>>())
+      .def_prop_ro("length", &Sequence::length)
+      .def_prop_ro("kv_bytes", &Sequence::kv_bytes)
+      .def_prop_ro("head_rows", &Sequence::head_rows)
+      .def("bytes_beyond", &Sequence::bytes_beyond)
+      .def("reachable", &Sequence::reachable)
+      .def("fork", &Sequence::fork)
+      .def("commit",
+           [](Sequence& self, Pool& pool, Tokens path) {
+             const Turn turn(pool);
+             self.commit(pool, path);
+           })
+      .def("truncate", &Sequence::truncate)
+      .def("end_prompt", &Sequence::end_prompt)
+      .def("extend_head", &Sequence::extend_head);
+}
+
+// The fields of a Segment, in order, but for `outputs`.
+using SegmentArrays =
+    std::tuple<Sequence*, std::vector<int>, std::vector<int>, Array<float, 2>,
+               std::optional<Array<const uint8_t, 2>>, std::optional<Array<float, 2>>,
+               std::vector<int>, std::optional<Array<float, 3>>>;
+
+Segment checked_segment(SegmentArrays& arrays) {
+  auto& [sequence, tokens, parents, logits, steps, stream, taps, tapped] = arrays;
+  require(sequence != nullptr, "a sequence is missing");
+  const size_t rows = tokens.size(), hidden = sequence->model().shape.hidden;
+  const auto data = [](auto& array, std::initializer_list<size_t> shape) {
+    require(!array || std::equal(shape.begin(), shape.end(), array->shape_ptr()),
+            "an array has the wrong shape");
+    return array ? array->data() : nullptr;
+  };
+  require(logits.shape(0) <= rows && logits.shape(1) == size_t(sequence->head_rows()),
+          "the logits have the wrong shape");
+  require(taps.empty() || tapped, "taps need an array");
+  return {sequence, tokens, parents, int(logits.shape(0)), logits.data(),
+          data(steps, {rows, sequence->model().sublayers.size()}), data(stream, {rows, hidden}),
+          taps, data(tapped, {taps.size(), rows, hidden})};
+}
+
+void bind_batch(nb::module_& module) {
+  nb::class_<Batch>(module, "Batch")
+      .def("__init__",
+           [](Batch* self, std::shared_ptr<Model> model, std::shared_ptr<Pool> pool, Name kernels) {
+             new (self) Batch(std::move(model), std::move(pool), kernels_named(kernels));
            })
       .def("forward",
-           [](Decoder& self, Tokens tokens, Tokens parents, Array<float, 2> logits,
-              std::optional<Array<const uint8_t, 2>> steps,
-              std::optional<Array<float, 2>> stream) {
+           [](Batch& self, std::vector<SegmentArrays> batch) {
+             std::vector<Segment> segments;
+             for (SegmentArrays& arrays : batch) segments.push_back(checked_segment(arrays));
              const Turn turn(self.pool());
-             require(logits.shape(0) <= tokens.size() &&
-                         logits.shape(1) == size_t(self.weights().head().rows),
-                     "the logits have the wrong shape");
-             const auto data = [&](auto& array, size_t columns) {
-               require(!array || (array->shape(0) == tokens.size() && array->shape(1) == columns),
-                       "the steps or the stream have the wrong shape");
-               return array ? array->data() : nullptr;
-             };
-             self.forward(tokens, parents, int(logits.shape(0)), logits.data(),
-                          {data(steps, self.sublayers()), data(stream, self.hidden())});
+             self.forward(segments);
            },
-           nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg().none() = nb::none(),
-           nb::arg().noconvert().none() = nb::none())
-      .def("commit", [](Decoder& self, Tokens path) { Turn(self.pool()), self.commit(path); })
-      .def("end_prompt", [](Decoder& self) { Turn(self.pool()), self.end_prompt(); })
-      .def("truncate",
-           [](Decoder& self, int length) { return Turn(self.pool()), self.truncate(length); });
+           nb::arg().noconvert());
 }
 
 }  // namespace
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a model that is still open at exit is no fault
-  module.attr("MAX_ROWS") = Decoder::kMaxRows;
+  module.attr("MAX_ROWS") = Batch::kMaxRows;
   module.def("kernel_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* set : kernel_sets()) names.emplace_back(set->name);
@@ -159,5 +189,7 @@ NB_MODULE(_native, module) {
   module.def("time_reads", &time_reads);
   nb::class_<Pool>(module, "Pool").def(nb::init<int>());
   bind_shape(module);
-  bind_decoder(module);
+  bind_model(module);
+  bind_sequence(module);
+  bind_batch(module);
 }

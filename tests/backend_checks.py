@@ -44,7 +44,7 @@ def assert_greedy(reference, prompt, tokens, tolerance):
     assert (logits.max(axis=1) - logits[range(len(tokens)), tokens]).max() <= tolerance
 
 
-def check_guessing(model, reference, tolerance, max_tokens=40):
+def check_speculation(model, reference, tolerance, max_tokens=40):
     """Right and wrong guesses, in trees, leave the reference's greedy answer."""
     prompt = TOKENS[:20]
     plain = model.generate(prompt, raw=True, max_tokens=max_tokens, speculate="off")

@@ -1,8 +1,9 @@
-"""Drafters and costs that a test controls, since a tiny model's passes repay no real guessing."""
+"""Drafters and costs that a test controls, since a tiny model's passes repay no speculation."""
 
 import random
 
 from edgespec.runtime.speculate.costs import MAX_ROWS, PassCosts
+from edgespec.runtime.speculate.drafters.contract import Drafter
 
 
 class FixedCosts(PassCosts):
@@ -19,7 +20,7 @@ class FixedCosts(PassCosts):
         return self.table
 
 
-class ScriptedDrafter:
+class ScriptedDrafter(Drafter):
     """Knows the whole text, and tells the truth this share of the time."""
 
     def __init__(self, text, truthfulness, vocabulary=320):
@@ -29,7 +30,10 @@ class ScriptedDrafter:
         self.truthfulness, self.vocabulary = truthfulness, vocabulary
         self.random = random.Random(0)
 
-    def guess(self, context):
+    def propose(self, history, nodes):
+        return [self.after(node.context) for node in nodes]
+
+    def after(self, context):
         followers = self.followers.get(context, [5])
         truth = followers[-1]
         wrong = self.random.sample(sorted(set(range(self.vocabulary)) - set(followers)), 2)
@@ -39,25 +43,17 @@ class ScriptedDrafter:
         tokens = list(dict.fromkeys(tokens))
         return [("scripted", tokens, [2.5, 1.5][: len(tokens)])]
 
-    def read(self, history, start):
-        pass
 
-    def observe(self, contexts, top):
-        pass
-
-    def reset(self):
-        pass
-
-
-def make_guessing_cheap(model, a_row=0.01, draft_pass=0.02):
-    speculation = model._parts.speculation
+def make_speculation_cheap(model, a_row=0.01, draft_pass=0.02):
+    speculation = model.speculation
     speculation.costs = FixedCosts(a_row=a_row)
     if speculation.draft:
-        speculation.draft[1].costs = FixedCosts(draft_pass, draft_pass / 100)
+        speculation.draft.budget.costs = FixedCosts(draft_pass, draft_pass / 100)
     return model
 
 
 def script(model, prompt_tokens, answer_tokens, truthfulness):
     """Makes `speculate="suffix"` a scripted drafter."""
     drafter = ScriptedDrafter([*prompt_tokens, *answer_tokens], truthfulness)
-    make_guessing_cheap(model)._parts.speculation.drafters["suffix"] = drafter
+    make_speculation_cheap(model).speculation.drafters["suffix"] = drafter
+    model.scheduler.idle_sequence().drafters.pop("suffix", None)

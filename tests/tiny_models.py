@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.writing import write_manifest
 from edgespec.export.hf.checkpoint import open_checkpoint
-from edgespec.export.model_writer import copy_text, write_model
+from edgespec.export.model_writer import copy_text, round_model, write_model
 from edgespec.export.recipe import Recipe
 
 FEW_PROMPTS = Path(__file__).with_name("few_prompts.jsonl")
@@ -182,7 +182,7 @@ def write_bundle(checkpoint_folder, folder, precision="f16"):
     """A bundle that holds only a target, with no calibration."""
     folder.mkdir(parents=True, exist_ok=True)
     checkpoint = open_checkpoint(str(checkpoint_folder))
-    target = write_model(checkpoint, folder, "target", precision)
+    target = write_model(round_model(checkpoint, "target", precision), folder)
     target = dataclasses.replace(target, fingerprint=checkpoint.fingerprint)
     return write_manifest(folder, Manifest(target, copy_text(checkpoint, folder)))
 

@@ -17,23 +17,23 @@ import numpy as np
 
 import edgespec
 from edgespec.prompts import read_prompts
-from edgespec.runtime.speculate.acceptance import BASE, Chances
-from edgespec.runtime.speculate.drafters.contract import Evidence
+from edgespec.runtime.speculate.acceptance import BASE, Acceptance
+from edgespec.runtime.speculate.tree import Features
 
 PRIORS = Path(__file__).parents[1] / "edgespec/runtime/speculate/priors.json"
 TEMPERATURES = (0.0, 0.8)
 RIDGE = 0.3
 
-Choice = tuple[list[Evidence], int]  # what the drafters said, and what the target chose
+Choice = tuple[list[Features], int]  # what the drafters said, and what the target chose
 
 
 def record_choices(bundle: str, prompts: Path) -> dict[str, list[Choice]]:
     choices: dict[str, list[Choice]] = defaultdict(list)
 
-    def record(self: Chances, evidence: Sequence[Evidence], _: object, chosen: int) -> None:
-        choices[self.name].append((list(evidence), chosen))
+    def record(self: Acceptance, features: Sequence[Features], _: object, chosen: int) -> None:
+        choices[self.name].append((list(features), chosen))
 
-    with edgespec.load(bundle) as model, patch.object(Chances, "learn", record):
+    with edgespec.load(bundle) as model, patch.object(Acceptance, "learn", record):
         for seed, prompt in enumerate(read_prompts(prompts)):
             for temperature in TEMPERATURES:
                 model.reset()
@@ -43,11 +43,11 @@ def record_choices(bundle: str, prompts: Path) -> dict[str, list[Choice]]:
 
 def fit(choices: list[Choice]) -> dict[str, list[float]]:
     """Newton's method on the likelihood of the target's choices."""
-    kinds = [BASE, *sorted({kind for evidence, _ in choices for kind, _, _ in evidence})]
+    kinds = [BASE, *sorted({kind for features, _ in choices for kind, _, _ in features})]
     rows, owners, hits = [], [], []
-    for owner, (evidence, chosen) in enumerate(choices):
+    for owner, (features, chosen) in enumerate(choices):
         candidates = defaultdict(lambda: np.zeros((len(kinds), 2)))
-        for kind, tokens, strengths in evidence:
+        for kind, tokens, strengths in features:
             for token, strength in zip(tokens, strengths, strict=True):
                 candidates[token][[0, kinds.index(kind)]] = (1, 0), (1, strength)
         rows += [features.ravel() for features in candidates.values()]
@@ -56,11 +56,13 @@ def fit(choices: list[Choice]) -> dict[str, list[float]]:
     features, weights = np.array(rows), np.zeros(2 * len(kinds))
     for _ in range(40):
         odds = np.exp(features @ weights)
-        chances = odds / (1 + np.bincount(owners, odds))[owners]
+        probabilities = odds / (1 + np.bincount(owners, odds))[owners]
         expected = np.zeros((len(choices), len(weights)))
-        np.add.at(expected, owners, weighted := features * chances[:, None])
+        np.add.at(expected, owners, weighted := features * probabilities[:, None])
         curvature = features.T @ weighted - expected.T @ expected + RIDGE * np.eye(len(weights))
-        weights += 0.5 * np.linalg.solve(curvature, features.T @ (hits - chances) - RIDGE * weights)
+        weights += 0.5 * np.linalg.solve(
+            curvature, features.T @ (hits - probabilities) - RIDGE * weights
+        )
     return dict(zip(kinds, weights.reshape(-1, 2).round(2).tolist(), strict=True))
 
 

@@ -23,12 +23,11 @@ from safetensors.numpy import save_file
 from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.writing import write_manifest
 from edgespec.export.hf.checkpoint import open_checkpoint
-from edgespec.export.model_writer import copy_text, write_model
-from edgespec.loading import Loading, load_parts
+from edgespec.export.model_writer import copy_text, round_model, write_model
+from edgespec.loading import Loading
 from edgespec.report.bench.memory import measure_memory
 from edgespec.report.bench.passes import pass_seconds
 from edgespec.report.bench.summary import Case
-from edgespec.runtime.model import Model
 from edgespec.runtime.sampling import Sampler
 from edgespec.runtime.settings import Settings
 
@@ -78,7 +77,7 @@ def export(folder: Path) -> None:
     write_checkpoint(folder / "draft-source", DRAFT)
     (bundle := folder / "draft").mkdir()
     source = open_checkpoint(str(folder / "draft-source"))
-    stored = write_model(source, bundle, "target", "int4")
+    stored = write_model(round_model(source, "target", "int4"), bundle)
     write_manifest(bundle, Manifest(stored, copy_text(source, bundle)))
     write_checkpoint(folder / "source", TARGET)
     command = ["-m", "edgespec", "export", folder / "source", "-o", folder / "target"]
@@ -90,27 +89,26 @@ def export(folder: Path) -> None:
 def measure_target(bundle: Path) -> None:
     prompt = list(range(256))
     _, peaks = measure_memory(Loading(str(bundle)), [Case("random", prompt)], 32)
-    parts = load_parts(Loading(bundle))
-    with Model(parts) as model:
+    with Loading(bundle).open() as model:
         cache = model.generate(prompt, raw=True, max_tokens=32).stats.kv_bytes
         logits = model.logits(prompt[:REPEATS])
         sampler, steps, choices = Sampler(Settings(temperature=0.8, top_p=0.9), [], None), [], []
         for row in logits:
-            steps.append(pass_seconds(parts.target, 1, len(prompt)))
+            steps.append(pass_seconds(model.scheduler.idle_sequence(), 1, len(prompt)))
             started = perf_counter()
             sampler.choose(row)
             choices.append(perf_counter() - started)
-    weights = parts.facts.file_bytes
+    weights = model.source.facts.file_bytes
     print(f"run: peak memory {peaks['random'] / 1e6:.0f} MB,", end=" ")
     print(f"for {weights / 1e6:.0f} MB of weights and {cache / 1e6:.0f} MB of KV")
     print(f"top-p: {median(choices) * 1e3:.2f} ms, beside a pass of {median(steps) * 1e3:.1f} ms")
 
 
 def measure_draft(bundle: Path) -> None:
-    draft, seconds = load_parts(Loading(bundle)).target, {0: [], TRIMMED_ROWS: []}
+    draft, seconds = Loading(bundle).open().scheduler.idle_sequence(), {0: [], TRIMMED_ROWS: []}
     for _ in range(REPEATS):
         for rows, readings in seconds.items():
-            draft.backend.trim_head(0, list(range(rows)))
+            draft.backend.trim_head(list(range(rows)))
             readings.append(pass_seconds(draft, 1, 256))
     for rows, readings in seconds.items():
         print(f"draft pass: {median(readings) * 1e3:.2f} ms with {rows or VOCABULARY} rows")

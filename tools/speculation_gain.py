@@ -47,7 +47,7 @@ def speed(results: list[edgespec.Result]) -> float:
 def main(source: str, backend: str, path: str, count: str) -> None:
     one, other = (edgespec.load(source, backend=backend) for _ in range(2))
     # The copies swap roles, since one may lie better in memory.
-    named = "draft,suffix,recycle" if one._parts.draft else "suffix,recycle"
+    named = "draft,suffix,recycle" if one.speculation.draft else "suffix,recycle"
     roles = [{"off": one, named: other}, {"off": other, named: one}]
     for prompt, models in product(builtin_prompts("benchmark")[:2], roles):
         answer_in_turns(models, prompt)  # the planner learns what a pass costs

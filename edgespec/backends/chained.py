@@ -5,9 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from edgespec.backends.contract import Logits
+from edgespec.backends.contract import Logits, Segment, SingleSequence
 from edgespec.backends.pending import PendingTree
-from edgespec.errors import EdgespecError
 
 
 class Line(Protocol):
@@ -25,8 +24,8 @@ class Line(Protocol):
     def close(self) -> object: ...
 
 
-class Chained:
-    trees = batch_invariant = False
+class Chained(SingleSequence):
+    trees = False
 
     def __init__(
         self, line: Line, name: str, vocabulary: int, context: int, row_counts: tuple[int, ...] = ()
@@ -46,11 +45,8 @@ class Chained:
     def kv_bytes(self) -> int:
         return self._line.cache_bytes(self.length)
 
-    def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
-        if len(tokens) != len(parents) or not 0 <= outputs <= len(tokens):
-            raise ValueError("each token needs a parent, and outputs cannot outnumber tokens")
-        if not all(0 <= token < self._vocabulary for token in tokens):
-            raise EdgespecError(f"token ids must be from 0 to {self._vocabulary - 1}")
+    def _forward(self, segment: Segment) -> Logits:
+        tokens, parents, outputs = segment.tokens, segment.parents, segment.outputs
         first, silent = len(self._pending), len(tokens) - outputs
         self._tree.extend(parents, self.context)
         self._pending += tokens
@@ -73,9 +69,6 @@ class Chained:
         if not self._committed:  # a cold start must not find old tokens in the engine
             del self._held[self._line.rewind(0) :]
         return self.length
-
-    def end_prompt(self) -> None:
-        pass
 
     def close(self) -> None:
         self._line.close()

@@ -1,76 +1,103 @@
-"""Chooses a backend, and opens models on it."""
+"""The one place where a backend is chosen, and where a source is opened on it."""
+
+from __future__ import annotations
 
 import logging
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, cast
 
 from edgespec.backends.contract import Backend
 from edgespec.backends.native.extension import chosen_kernels, why_not_native
 from edgespec.backends.onnx.graphs import PACKING_SINCE
 from edgespec.bundle.graph_names import PACKED
+from edgespec.bundle.kinds import Kind
 from edgespec.bundle.layout import with_cache
-from edgespec.bundle.manifest import Bundle, StoredModel
-from edgespec.device import MAX_THREADS, default_threads, starting_on_performance_cpus
+from edgespec.bundle.reading import Tensors, tensors_of
+from edgespec.device import default_threads, starting_on_performance_cpus
 from edgespec.errors import EdgespecError, UsageError
-from edgespec.options import check_choice, check_integer
+from edgespec.sources import Bundled, OptimumFolder, Source
+
+if TYPE_CHECKING:
+    from edgespec._native import Pool
+    from edgespec.backends.native.backend import NativeBackend
+    from edgespec.gguf.source import GgufFile
 
 BACKENDS = ("auto", "native", "onnx", "gguf")
 
 _log = logging.getLogger("edgespec")
 
 
+@dataclass(frozen=True)
+class Choice:
+    backend: str
+    reason: str
+    is_slower: bool = False  # than what this kind of source usually gets
+
+
 class Hardware:
-    """The backend for bundles and its threads, which a target and its draft may share."""
+    """What the user asked to run on. A target and its draft may share it, and so its threads."""
 
     def __init__(
         self, backend: str = "auto", provider: str | None = None, threads: int | None = None
     ) -> None:
-        check_choice("backend", backend, BACKENDS)
-        if threads is not None:
-            check_integer("threads", threads, 1, MAX_THREADS)
-        if provider is not None and not isinstance(provider, str):
-            raise UsageError("provider must be a name, such as 'cpu' or 'cuda'")
         if backend == "native" and provider not in (None, "cpu"):
             raise UsageError(f"the native backend runs on the CPU, not on {provider!r}")
-        self.requested, self._not_native = backend, None
-        if backend == "auto":
-            backend = "native" if provider in (None, "cpu") else "onnx"
-            if backend == "native" and (reason := why_not_native()):
-                self._not_native = reason
-                backend = "onnx"
-        self.backend, self.provider = backend, provider
-        self.threads = threads or default_threads()
-        self.kernels = chosen_kernels() if backend == "native" else None
-        if self.kernels:
-            import edgespec._native as _native
+        self.backend, self.provider, self.threads = backend, provider, threads or default_threads()
+        self._has_warned = False
 
-            try:
-                with starting_on_performance_cpus(self.threads):
-                    self._pool = _native.Pool(self.threads)
-            except RuntimeError as error:
-                raise EdgespecError(f"cannot start {self.threads} threads: {error}") from error
+    def choose(self, kind: Kind, name: object = "") -> Choice:
+        if kind == "optimum" and self.backend not in ("auto", "onnx"):
+            raise UsageError(f"{name} holds optimum's graph, which only the onnx backend runs")
+        if kind == "bundle" and self.backend == "gguf":
+            raise UsageError(f"{name} is a bundle: for the gguf backend, export with --format gguf")
+        if self.backend != "auto":
+            return Choice(self.backend, "it was asked for")
+        if kind in ("gguf", "optimum"):
+            return Choice("gguf" if kind == "gguf" else "onnx", "it runs the file as it is")
+        if self.provider not in (None, "cpu"):
+            return Choice("onnx", f"it has the provider {self.provider}")
+        if reason := why_not_native():
+            return Choice("onnx", reason, is_slower=True)
+        return Choice("native", "it is the fastest on a CPU")
 
-    def open(
-        self, bundle: Bundle, model: StoredModel, context: int, kv: str | None = None
-    ) -> Backend:
-        model = with_cache(model, kv) if kv else model
-        if self.kernels:
-            from edgespec.backends.native.backend import NativeBackend
+    def open(self, source: Source, context: int | None = None, kv: str | None = None) -> Backend:
+        choice = self.choose(source.kind, source.location)
+        context = min(context or source.facts.context, source.facts.context)
+        _log.info("%s runs on %s, because %s", source.facts.source, choice.backend, choice.reason)
+        if choice.is_slower and not self._has_warned:
+            self._has_warned = True
+            _log.warning("running on ONNX Runtime, which is slower, because %s", choice.reason)
+        if isinstance(source, Bundled):
+            model = with_cache(source.model, kv) if kv else source.model
+            if choice.backend == "native":
+                return self.open_native(tensors_of(source.bundle, model), context)
+            return self._open_onnx(Bundled(source.bundle, model), context, kv)
+        if isinstance(source, OptimumFolder):
+            from edgespec.backends.onnx.optimum import open_optimum
 
-            return NativeBackend(
-                bundle, model, pool=self._pool, kernels=self.kernels, context=context
-            )
-        if self.backend == "gguf":
-            raise UsageError(
-                f"{bundle.folder} is a bundle: for the gguf backend, export with --format gguf"
-            )
-        if reason := self._not_native:
-            self._not_native = None  # said once
-            _log.warning("running on ONNX Runtime, which is slower, because %s", reason)
+            return open_optimum(source, self.provider, self.threads, context, kv)
+        from edgespec.backends.llamacpp.opening import open_gguf
+
+        return open_gguf(cast("GgufFile", source), self.provider, self.threads, context, kv)
+
+    def open_native(self, tensors: Tensors, context: int) -> NativeBackend:
+        kernels = chosen_kernels()
+        from edgespec.backends.native.backend import NativeBackend
+
+        return NativeBackend(tensors, pool=self._pool, kernels=kernels, context=context)
+
+    def _open_onnx(self, source: Bundled, context: int, kv: str | None) -> Backend:
         from edgespec.backends.onnx.backend import OnnxBackend
 
         if kv in ("int4", "zipcache"):
             raise UsageError(f"kv={kv} needs the native backend; onnx takes auto, int8 or f16")
         backend = OnnxBackend(
-            bundle, model, threads=self.threads, context=context, provider=self.provider
+            source.bundle,
+            source.model,
+            threads=self.threads,
+            context=context,
+            provider=self.provider,
         )
         if kv == "int8" and backend.graph != PACKED:
             raise UsageError(
@@ -79,3 +106,13 @@ class Hardware:
                 "{}.{} or later".format(*PACKING_SINCE)
             )
         return backend
+
+    @cached_property
+    def _pool(self) -> Pool:
+        from edgespec._native import Pool
+
+        try:
+            with starting_on_performance_cpus(self.threads):
+                return Pool(self.threads)
+        except RuntimeError as error:
+            raise EdgespecError(f"cannot start {self.threads} threads: {error}") from error

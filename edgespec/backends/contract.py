@@ -1,11 +1,15 @@
-"""What the decoding round needs from an engine."""
+"""What the runtime needs from an engine: a model, its sequences' caches, and batches of them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol, runtime_checkable
+from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
+
+from edgespec.errors import EdgespecError
 
 Logits = NDArray[np.float32]
 Steps = NDArray[np.uint8]  # [rows, sublayers] of Step
@@ -21,15 +25,8 @@ class Step(IntEnum):
     CARRY = 4  # adds that, and a share of the miss that it takes over from its parent
 
 
-class Backend(Protocol):
-    """One model and its KV cache: committed tokens, and a tree of pending ones on top of them."""
-
-    name: str
-    context: int  # the most positions that one sequence may hold
-    prompt_rows: int  # the best number of prompt tokens for one pass
-    trees: bool  # whether branches share a pass; if not, each costs one of its own
-    batch_invariant: bool  # whether a row's logits have the same bits in any pass
-    row_counts: tuple[int, ...]  # ascending, if a pass is padded to one of a few sizes
+class Cache(Protocol):
+    """One sequence's state: committed tokens, and a tree of pending ones on top of them."""
 
     @property
     def length(self) -> int:
@@ -37,15 +34,7 @@ class Backend(Protocol):
 
     @property
     def kv_bytes(self) -> int:
-        """The cache that the committed tokens occupy."""
-
-    def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
-        """Add tokens to the pending tree, and return [outputs, vocabulary] for the last of them.
-
-        Pending nodes are numbered from 0 in the order given, across calls. A parent is an earlier
-        pending node, or -1 for the end of the committed tokens. The caller keeps every path within
-        `context`, but the tree may have more nodes than there are positions left.
-        """
+        """What the next token reads of it."""
 
     def commit(self, path: Sequence[int]) -> None:
         """Keep this chain of pending nodes, which may be empty, and forget the rest."""
@@ -56,15 +45,66 @@ class Backend(Protocol):
     def end_prompt(self) -> None:
         """The committed tokens are a whole prompt, which some caches then compress."""
 
+
+class SharedCache(Cache, Protocol):
+    """That of a backend with several sequences, which share their pages."""
+
+    def fork(self) -> Self: ...
+
+    def reachable(self, length: int) -> int:
+        """What `truncate` would return."""
+
+    def bytes_beyond(self, other: Self) -> int:
+        """The memory that this holds and `other` does not."""
+
+    def extend_head(self, keep: int, tokens: Sequence[int]) -> None:
+        """Keep the first rows that this sequence added to the trimmed head, and add these."""
+
+
+@dataclass(slots=True)
+class Segment:
+    """The nodes that one sequence adds to its pending tree in a pass.
+
+    Pending nodes are numbered from 0 in the order given, across passes. A parent is an earlier
+    pending node, or -1 for the end of the committed tokens. The caller keeps every path within
+    the context, but the tree may have more nodes than there are positions left.
+    """
+
+    cache: Cache
+    tokens: Sequence[int]
+    parents: Sequence[int]
+    outputs: int  # the last tokens, whose logits are wanted
+    steps: Steps | None = None  # only for a backend that `SkipsLayers`
+    # The rest only for `native`.
+    stream: NDArray[np.float32] | None = None  # [tokens, hidden]: the embeddings, then the result
+    taps: Sequence[int] = ()  # layers, whose outputs are wanted
+    tapped: NDArray[np.float32] | None = None  # becomes [taps, tokens, hidden]
+
+
+class Backend(Protocol):
+    """One model's weights, ready to run."""
+
+    name: str
+    context: int  # the most positions that one sequence may hold
+    prompt_rows: int  # the best number of prompt tokens for one pass
+    trees: bool  # whether branches share a pass; if not, each costs one of its own
+    batch_invariant: bool  # whether a row's logits have the same bits in any pass
+    row_counts: tuple[int, ...]  # ascending, if a pass is padded to one of a few sizes
+    max_sequences: int  # at a time. Above 1, each has a `SharedCache`
+    checkpoint_bytes: int  # that a sequence may spend on checkpoints; 0 if it needs none
+
+    def new_cache(self) -> Cache: ...
+
+    def run(self, batch: Sequence[Segment]) -> list[Logits]:
+        """One pass. Returns [outputs, the head's rows] for each segment."""
+
     def close(self) -> None: ...
 
 
 @runtime_checkable
 class TrimsHead(Protocol):
-    """A backend whose output head can be changed while it runs."""
-
-    def trim_head(self, keep: int, tokens: Sequence[int]) -> None:
-        """Keep the trimmed head's first rows and add these tokens'. No rows is the whole head."""
+    def trim_head(self, tokens: Sequence[int]) -> None:
+        """From now on give these tokens' logits alone, or all for none."""
 
 
 @runtime_checkable
@@ -74,10 +114,36 @@ class SkipsLayers(Protocol):
     def prepare_skipping(self) -> None:
         """Load what skipping needs, or raise the reason why it cannot be done."""
 
+
+class SingleSequence(Backend, Cache, ABC):
+    """An engine that has one cache, and so is its own. A new cache ends the one before."""
+
+    batch_invariant, max_sequences, checkpoint_bytes = False, 1, 0
+    _vocabulary: int
+
+    def new_cache(self) -> Cache:
+        self.truncate(0)
+        return self
+
+    def run(self, batch: Sequence[Segment]) -> list[Logits]:
+        (segment,) = batch
+        return [self.forward(segment.tokens, segment.parents, segment.outputs, segment.steps)]
+
     def forward(
         self,
         tokens: Sequence[int],
         parents: Sequence[int],
         outputs: int,
         steps: Steps | None = None,
-    ) -> Logits: ...
+    ) -> Logits:
+        if len(tokens) != len(parents) or not 0 <= outputs <= len(tokens):
+            raise ValueError("each token needs a parent, and outputs cannot outnumber tokens")
+        if not all(0 <= token < self._vocabulary for token in tokens):
+            raise EdgespecError(f"token ids must be from 0 to {self._vocabulary - 1}")
+        return self._forward(Segment(self, tokens, parents, outputs, steps))
+
+    def end_prompt(self) -> None:
+        return
+
+    @abstractmethod
+    def _forward(self, segment: Segment) -> Logits: ...

@@ -7,7 +7,7 @@ PACKED = "packed"  # the same with an int8 cache, whose channels have calibrated
 PLAIN = "plain"  # attention in basic operators; reads the cache and returns the new entries
 RESIDENT = "resident"  # the same, but returns the whole cache, which can so stay on a device
 FIXED = "fixed"  # plain graphs with no free sizes, for NPUs
-FIXED_SPARE_SLOTS = 128  # of a fixed cache, for pending guesses when the context is nearly full
+FIXED_SPARE_SLOTS = 128  # of a fixed cache, for draft tokens when the context is nearly full
 
 TOKENS = "tokens"  # int64 [rows]
 POSITIONS = "positions"  # int64 [rows]

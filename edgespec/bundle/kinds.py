@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from pathlib import Path
+from typing import Literal
 
 from edgespec.bundle.manifest import MANIFEST_NAME
 from edgespec.errors import UsageError
@@ -11,6 +12,7 @@ from edgespec.gguf.header import MAGIC
 from edgespec.gguf.keys import TARGET_NAME
 
 Name = str | os.PathLike[str]
+Kind = Literal["bundle", "gguf", "optimum", "checkpoint"]
 _UNUSABLE = (OSError, RuntimeError, ValueError)  # such a name may still be a Hugging Face id
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
@@ -41,17 +43,17 @@ def gguf_path(source: Name) -> Path | None:
     return None
 
 
-def is_optimum_folder(source: Name) -> bool:
+def kind_of(source: Name) -> Kind:
+    """Whatever is none of the others is a checkpoint: a folder of safetensors, or a hub id."""
+    if is_bundle(source):
+        return "bundle"
+    if gguf_path(source):
+        return "gguf"
     with contextlib.suppress(*_UNUSABLE):
         folder = _path(source)
-        is_checkpoint = any(folder.glob("*.safetensors"))
-        return any(folder.glob("*.onnx")) and not is_checkpoint and not is_bundle(source)
-    return False
-
-
-def is_checkpoint(source: Name) -> bool:
-    """A folder of safetensors, or a Hugging Face id: whatever is none of the others."""
-    return not (is_bundle(source) or gguf_path(source) or is_optimum_folder(source))
+        if any(folder.glob("*.onnx")) and not any(folder.glob("*.safetensors")):
+            return "optimum"
+    return "checkpoint"
 
 
 def _path(source: Name) -> Path:

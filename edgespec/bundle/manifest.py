@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -21,9 +22,9 @@ Method = Literal["skipdecode", "paper-order skipdecode", "lora-drop"]
 
 @dataclass(frozen=True)
 class Rotary:
-    """Pair i of a head, (x[i], x[i + pairs]), turns by position * frequencies[i]."""
+    """Pair i of a head, (x[i], x[i + pairs]), rotates by position * frequencies[i]."""
 
-    frequencies: tuple[float, ...]  # one a pair; dimensions past 2 * pairs do not turn
+    frequencies: tuple[float, ...]  # one a pair; dimensions past 2 * pairs do not rotate
     scale: float = 1.0  # multiplies cosine and sine
 
 
@@ -31,6 +32,38 @@ class Rotary:
 class Layer:
     window: int = 0  # positions that a token sees, itself included; 0 is all
     rotary: int | None = 0  # index into Architecture.rotaries
+    # Where these are None, the layer has the architecture's.
+    heads: int | None = None
+    kv_heads: int | None = None
+    head_dim: int | None = None
+    ffn: int | None = None
+    attention_scale: float | None = None
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A kind of mixer."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    softcap: float
+    window: int
+    rope: Rotary | None
+
+    @property
+    def pairs(self) -> int:
+        """Of a head's channels, that rope rotates."""
+        return len(self.rope.frequencies) if self.rope else 0
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A kind of feed-forward part."""
+
+    intermediate: int
+    activation: str
 
 
 @dataclass(frozen=True)
@@ -52,6 +85,26 @@ class Architecture:
     embedding_scale: float = 1.0
     attention_softcap: float = 0.0  # 0 is none
     logit_softcap: float = 0.0
+
+    @cached_property
+    def mixers(self) -> list[Attention]:
+        """By layer. Whatever runs a model reads its shapes here and in `ffns`."""
+        return [
+            Attention(
+                layer.heads or self.heads,
+                layer.kv_heads or self.kv_heads,
+                layer.head_dim or self.head_dim,
+                layer.attention_scale or self.attention_scale,
+                self.attention_softcap,
+                layer.window,
+                None if layer.rotary is None else self.rotaries[layer.rotary],
+            )
+            for layer in self.layers
+        ]
+
+    @cached_property
+    def ffns(self) -> list[Dense]:
+        return [Dense(layer.ffn or self.ffn, self.activation) for layer in self.layers]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,26 @@ from edgespec.errors import EdgespecError
 from edgespec.integrity import OpenFile, check_seal, file_digest
 
 _STORED_TYPES: dict[Precision, str] = {"int4": "u1", "int8": "u1", "f16": "<f2", "f32": "<f4"}
+StoredRows = tuple[NDArray[Any], NDArray[np.float16] | None]  # values, and any scales
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensors:
+    """A description, and a way to read the tensors that it names: all that `native` needs."""
+
+    description: StoredModel
+    read: Callable[[str, slice], StoredRows]
+    adapters: Adapters | None = None
+
+
+def tensors_of(bundle: Bundle, model: StoredModel) -> Tensors:
+    adapters = bundle.manifest.adapters_of(model)
+
+    def read(name: str, rows: slice) -> StoredRows:
+        owner = adapters if adapters and name in adapters.tensors else model
+        return read_tensor(bundle, owner, name, rows)
+
+    return Tensors(model, read, adapters)
 
 
 def open_bundle(folder: Path) -> Bundle:
@@ -72,7 +93,7 @@ def verify_hashes(bundle: Bundle) -> list[str]:
 
 def read_tensor(
     bundle: Bundle, model: StoredModel | Adapters, name: str, rows: slice | None = None
-) -> tuple[NDArray[Any], NDArray[np.float16] | None]:
+) -> StoredRows:
     """Values and scales as stored. Integer values are uint8, and int4 has half the columns."""
     tensor, file = model.tensors[name], bundle.file(model.weights)
     start, stop, step = (rows or slice(None)).indices(tensor.shape[0])

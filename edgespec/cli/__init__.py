@@ -11,6 +11,7 @@ from edgespec.cli.chat import chat
 from edgespec.cli.doctor import doctor
 from edgespec.cli.eval import evaluate
 from edgespec.cli.export import export
+from edgespec.cli.flags import with_flags
 from edgespec.cli.inspect import inspect
 from edgespec.cli.run import run
 from edgespec.cli.serve import serve
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (run, chat, export, bench, evaluate, inspect, doctor, serve):
-    app.command("eval" if command is evaluate else None)(command)
+    app.command("eval" if command is evaluate else None)(with_flags(command))
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from typer import Option
 
 from edgespec.backends.onnx.agreement import describe
 from edgespec.bundle.reading import verified
-from edgespec.cli import options
+from edgespec.cli.flags import AsJson
 from edgespec.cli.terminal import progress_display
 from edgespec.loading import find_bundle
 from edgespec.report.machine import OPTIONAL_PACKAGES, Machine, examine_machine
@@ -19,7 +19,7 @@ from edgespec.report.render.wording import size
 
 
 def doctor(
-    as_json: options.AsJson = False,
+    as_json: AsJson = False,
     model: Annotated[
         str | None,
         Option(metavar="MODEL", help="Try the providers on it, not on a small random model."),

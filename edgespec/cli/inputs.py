@@ -3,6 +3,7 @@
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 from edgespec.cli.terminal import say
 from edgespec.errors import UsageError
@@ -32,9 +33,9 @@ def read_prompt(argument: str | None) -> str:
     return argument
 
 
-def read_schema(schema: str | None) -> str | None:
+def read_schema(schema: Any) -> Any:
     """The flag holds the schema itself, or its file's name."""
-    if schema is None or schema.lstrip().startswith("{"):
+    if not isinstance(schema, str) or schema.lstrip().startswith("{"):
         return schema
     try:
         with Path(schema).open("rb") as file:

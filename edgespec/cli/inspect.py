@@ -4,11 +4,14 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Sequence
+from typing import Annotated
 
 from rich.console import Console
+from typer import Argument
 
-from edgespec.bundle.kinds import is_bundle, is_checkpoint
-from edgespec.cli import options
+from edgespec.backends.choice import Hardware
+from edgespec.bundle.kinds import kind_of
+from edgespec.cli.flags import AsJson
 from edgespec.cli.terminal import progress_display
 from edgespec.errors import EdgespecError
 from edgespec.loading import find_bundle, find_source
@@ -23,10 +26,13 @@ from edgespec.report.render.printing import Facts, print_facts
 from edgespec.report.render.wording import counted, percent, printable, size
 
 
-def inspect(source: options.Source, as_json: options.AsJson = False) -> None:
+def inspect(
+    source: Annotated[str, Argument(metavar="MODEL", help="Any that run takes.")],
+    as_json: AsJson = False,
+) -> None:
     """Show what is in a bundle and what a token costs, and check its files' hashes."""
-    if not is_bundle(source) and not is_checkpoint(source):
-        _show_foreign(read_foreign_contents(find_source(source)), as_json)
+    if kind_of(source) in ("gguf", "optimum"):
+        _show_foreign(read_foreign_contents(find_source(source, Hardware())), as_json)
         return
     with progress_display() as progress:
         contents = read_contents(find_bundle(source, progress))
@@ -84,6 +90,8 @@ def _early_exit_facts(contents: Contents) -> Facts:
 def _model_facts(model: ModelContents) -> Facts:
     shape = model.architecture
     windows = [f"{layer.window:,} tokens" if layer.window else "none" for layer in shape.layers]
+    heads = [f"{a.heads} heads of {a.head_dim}, {a.kv_heads} for KV" for a in shape.mixers]
+    widths = [str(ffn.intermediate) for ffn in shape.ffns]
     kv_bits = [f"{key}-bit keys and {value}-bit values" for key, value in model.kv_bits]
     kv_bytes = [f"{size(count)} on {name}" for name, count in model.kv_bytes_a_token.items()]
     precise = ""
@@ -96,9 +104,9 @@ def _model_facts(model: ModelContents) -> Facts:
     return [
         ("Source", model.source),
         ("Parameters", f"{model.parameters:,}"),
-        ("Layers", f"{len(shape.layers)}: hidden {shape.hidden}, feed-forward {shape.ffn}"),
+        ("Layers", f"{len(shape.layers)}: hidden {shape.hidden}, feed-forward {_by_layer(widths)}"),
         ("Activation", shape.activation),
-        ("Attention", f"{shape.heads} heads of {shape.head_dim}, {shape.kv_heads} for KV"),
+        ("Attention", _by_layer(heads)),
         ("Context", f"{shape.context:,} tokens"),
         ("Window", _by_layer(windows)),
         ("Vocabulary", f"{shape.vocabulary:,}, {'tied' if model.tied_head else 'untied'} head"),

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 
-from edgespec.loading import Loading, load_parts
+from edgespec.loading import Loading
 from edgespec.progress import Progress, on_terminal
 from edgespec.runtime.model import Model
 from edgespec.runtime.results import Chunk, Result, Stats
@@ -50,7 +50,7 @@ def _stdout_on_stderr() -> Iterator[None]:
 def open_model(loading: Loading) -> Model:
     """`edgespec.load`, with a first export's progress shown."""
     with progress_display() as progress:
-        return Model(load_parts(loading, progress))
+        return loading.open(progress)
 
 
 def show_answer(model: Model, chunks: Iterable[Chunk]) -> Result:

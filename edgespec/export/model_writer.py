@@ -9,6 +9,7 @@ import numpy as np
 
 from edgespec.bundle.layout import TRIMMED_HEAD, head_name
 from edgespec.bundle.manifest import Precision, StoredModel, Text
+from edgespec.bundle.reading import Tensors
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.hf.tokens import read_token_ids
@@ -17,6 +18,7 @@ from edgespec.export.weight_file import (
     Progress,
     Quantizer,
     WeightSource,
+    encoding,
     place_tensors,
     round_to_nearest,
     write_weights,
@@ -27,16 +29,23 @@ Role = Literal["target", "draft"]
 
 
 def write_model(
+    tensors: Tensors, folder: Path, progress: Progress = lambda *_: None
+) -> StoredModel:
+    """Write the weight file, and the graphs over it."""
+    model = tensors.description
+    write_weights(folder / model.weights, model.tensors, tensors.read, progress)
+    return write_graphs(folder, Path(model.weights).stem, model)
+
+
+def round_model(
     checkpoint: WeightSource,
-    folder: Path,
     role: Role,
     precision: Precision,
-    progress: Progress = lambda done, total: None,
     quantize: Quantizer = round_to_nearest,
     precisions: Mapping[str, Precision] | None = None,
     trimmed_ids: Sequence[int] | None = None,
-) -> StoredModel:
-    """Write `<role>.data` and the graphs over it.
+) -> Tensors:
+    """Tensors that are rounded as they are read, to be written or run.
 
     `precisions` overrides `precision` for single matrices. `trimmed_ids` adds a `trimmed_head`
     that holds the head's rows for those tokens, in that order.
@@ -64,8 +73,7 @@ def write_model(
         head = head_name(checkpoint.tensor_names)
         return np.concatenate([checkpoint.read(head, slice(i, i + 1)) for i in ids[rows]])
 
-    write_weights(folder / model.weights, read, tensors, quantize, progress)
-    return write_graphs(folder, role, model)
+    return Tensors(model, encoding(tensors, read, quantize))
 
 
 def copy_text(checkpoint: Checkpoint, folder: Path) -> Text:

@@ -26,11 +26,19 @@ from edgespec.export.draft.vocabulary import rank_tokens
 from edgespec.export.draft.writing import add_draft
 from edgespec.export.early_exit.preparation import prepare_early_exit
 from edgespec.export.hf.checkpoint import Checkpoint, open_checkpoint
-from edgespec.export.model_writer import check_same_tokens, copy_licences, copy_text, write_model
+from edgespec.export.model_writer import (
+    check_same_tokens,
+    copy_licences,
+    copy_text,
+    round_model,
+    write_model,
+)
 from edgespec.export.onnx.graphs import write_graphs
 from edgespec.export.recipe import EXPORTER_VERSION, Recipe
 from edgespec.export.resuming import resumable_folder
 from edgespec.progress import Progress, by_bytes, silent
+from edgespec.runtime.sequence import CachedSequence
+from edgespec.sources import Bundled
 
 _TABLES_NAME = "speculation.bin"
 _ANSWERS_NAME = "answers.npz"
@@ -99,7 +107,7 @@ class Export:
         report = by_bytes(progress, "Reading the target")
         kept = kept_precisions(target, recipe.weights)
         rounded = write_model(
-            target, folder, "target", recipe.precision, report, target.round, kept
+            round_model(target, "target", recipe.precision, target.round, kept), folder, report
         )
         settings = {"weights": recipe.precision, "effort": recipe.effort}
         for key, used in (("calibration", text), ("tables", self._tabled)):
@@ -203,8 +211,8 @@ def _check_output(bundle: Bundle, model: StoredModel, text: Calibration) -> None
     tokens = [
         token % shape.vocabulary for token in text.samples[0].tokens[: min(16, shape.context)]
     ]
-    with contextlib.closing(Hardware().open(bundle, model, shape.context)) as backend:
-        logits = backend.forward(tokens, range(-1, len(tokens) - 1), len(tokens))
+    with contextlib.closing(Hardware().open(Bundled(bundle, model))) as backend:
+        logits = CachedSequence(backend).append(tokens, len(tokens))
     if not np.isfinite(logits).all():
         raise EdgespecError(
             f"{model.source} gives logits that are not finite: its weights are damaged, or its "

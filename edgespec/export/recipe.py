@@ -8,7 +8,7 @@ from edgespec.bundle.kinds import Name
 from edgespec.bundle.layout import KV_MODES, MATRIX_PRECISIONS
 from edgespec.bundle.manifest import Precision
 from edgespec.errors import UsageError
-from edgespec.options import check_choice, check_integer
+from edgespec.options import REQUIRED, as_flag, check_integer, check_options, one_of, option, whole
 
 # Raise it whenever the same inputs should give another export: cached ones are then made again.
 EXPORTER_VERSION = 3
@@ -18,27 +18,51 @@ _ADAPTER_TOKENS = 32768
 _FIXED_CONTEXT, _MOST_FIXED_ROWS, _MOST_FIXED_GRAPHS = 1024, 256, 8
 
 
+def _counts(text: str | None) -> tuple[int, ...]:
+    counts = [count.strip() for count in text.split(",")] if text else []
+    if not all(count.isdecimal() and len(count) < 10 for count in counts):
+        raise UsageError(f"--fixed-rows takes whole numbers, as in 1,4,16, not {text!r}")
+    return tuple(map(int, counts))
+
+
 @dataclass(frozen=True)
 class Recipe:
-    target: Name
-    draft: Name | None = None
-    weights: Precision | None = None  # by default int4, but 8 bits for what is already quantised
-    kv: str | None = None  # by default int8 where that is harmless, or f16 for f16 weights
-    effort: str = "quick"
-    trim_vocab: int | None = None  # by default, the size that is predicted to be fastest
-    calibration: Path | None = None
-    lora_drop: bool = False
-    fixed_rows: tuple[int, ...] = ()  # a graph with no free sizes is written for each
-    fixed_context: int | None = None
-    tables_from_calibration: bool = False  # which lets the text be read back from the bundle
+    target: Name = option(
+        REQUIRED, "A Hugging Face id, a checkpoint folder or a GGUF file.", metavar="MODEL"
+    )
+    draft: Name | None = option(None, "A small model with the same tokens.", metavar="MODEL")
+    weights: Precision | None = option(
+        None,
+        "int4, int8 or f16. By default int4, but no second rounding below 8 bits.",
+        one_of(MATRIX_PRECISIONS),
+    )
+    kv: str | None = option(
+        None,
+        "auto, f16, int8, int4 or zipcache. By default int8, or f16 for f16.",
+        one_of(KV_MODES),
+    )
+    effort: str = option(
+        "quick", "quick, or best: slower to export, less loss.", one_of(_CALIBRATION_TOKENS)
+    )
+    trim_vocab: int | None = option(
+        None, "Rows in the draft's head; 0 is all. By default, the fastest.", whole(0), metavar="N"
+    )
+    calibration: Path | None = option(
+        None, "Prompts or text like those that you will use.", metavar="FILE"
+    )
+    lora_drop: bool = option(False, "Fit the adapters that early exit uses.")
+    fixed_rows: tuple[int, ...] = option(
+        (), "For NPUs: add a graph of fixed shapes for each.", metavar="N,...", parse=_counts
+    )
+    fixed_context: int | None = option(
+        None, "The context of those graphs. By default, 1024.", whole(1, 1 << 20), metavar="N"
+    )
+    tables_from_calibration: bool = option(
+        False, "Fit the drafting tables to that text too. It can then be read from the bundle."
+    )
 
     def __post_init__(self) -> None:
-        check_choice("--weights", self.precision, MATRIX_PRECISIONS)
-        check_choice("--effort", self.effort, _CALIBRATION_TOKENS)
-        if self.kv is not None:
-            check_choice("--kv", self.kv, KV_MODES)
-        if self.trim_vocab is not None:
-            check_integer("--trim-vocab", self.trim_vocab, 0)
+        check_options(self, as_flag)
         if self.trim_vocab and self.draft is None:
             raise UsageError("--trim-vocab trims the draft's head, so it needs --draft")
         if self.effort == "best" and self.precision != "int4":
@@ -49,10 +73,8 @@ class Recipe:
             check_integer("--fixed-rows", rows, 1, _MOST_FIXED_ROWS)
         if len(self.fixed_rows) > _MOST_FIXED_GRAPHS:
             raise UsageError(f"--fixed-rows takes up to {_MOST_FIXED_GRAPHS} numbers")
-        if self.fixed_context is not None:
-            check_integer("--fixed-context", self.fixed_context, 1, 1 << 20)
-            if not self.fixed_rows:
-                raise UsageError("--fixed-context sizes the fixed graphs, so it needs --fixed-rows")
+        if self.fixed_context is not None and not self.fixed_rows:
+            raise UsageError("--fixed-context sizes the fixed graphs, so it needs --fixed-rows")
 
     def check_for_gguf(self) -> None:
         asked = {"--lora-drop": self.lora_drop, "--fixed-rows": self.fixed_rows}

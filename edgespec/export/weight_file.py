@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from edgespec.bundle.layout import (
     tensor_shapes,
 )
 from edgespec.bundle.manifest import Architecture, Precision, Tensor
+from edgespec.bundle.reading import StoredRows
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.quant import grid
 
@@ -85,9 +86,8 @@ def place_in_order(
 
 def write_weights(
     path: Path,
-    read: Callable[[str, slice], NDArray[np.float32]],
     tensors: Mapping[str, Tensor],
-    quantize: Quantizer,
+    read: Callable[[str, slice], StoredRows],
     progress: Progress = lambda done, total: None,
 ) -> None:
     done, total = 0, sum(tensor.nbytes for tensor in tensors.values())
@@ -95,9 +95,12 @@ def write_weights(
         for name, tensor in tensors.items():
             count = tensor.shape[0]
             step = max(SLAB_WEIGHTS // tensor.shape[-1], 1) if len(tensor.shape) == 2 else count
+            places = (tensor.offset, tensor.value_bytes), (tensor.scales_offset, tensor.scale_bytes)
             for start in range(0, count, step):
                 rows = slice(start, min(start + step, count))
-                for offset, size, array in _encode(name, tensor, rows, read(name, rows), quantize):
+                for (offset, size), array in zip(places, read(name, rows), strict=True):
+                    if offset is None or array is None:
+                        continue
                     if array.nbytes != size // count * (rows.stop - start):
                         raise ValueError(f"a slab of {name} has the wrong size")
                     file.seek(offset + size // count * start)
@@ -105,22 +108,26 @@ def write_weights(
                 progress(done, total)
 
 
-def _encode(
-    name: str, tensor: Tensor, rows: slice, weights: NDArray[np.float32], quantize: Quantizer
-) -> list[tuple[int, int, NDArray[Any]]]:
-    """For each of the tensor's arrays: its offset, its whole size, and these rows of it."""
-    if tensor.scales_offset is not None:
-        quantized = quantize(name, rows, weights, tensor.precision)
-        return [
-            (tensor.offset, tensor.value_bytes, quantized.codes),
-            (tensor.scales_offset, tensor.scale_bytes, quantized.scales),
-        ]
-    if tensor.precision == "f32":
-        return [(tensor.offset, tensor.value_bytes, weights)]
-    largest = max(weights.max(), -weights.min())
-    if not largest <= np.finfo(np.float16).max:
-        raise EdgespecError(f"{name}: a weight of {largest:g} does not fit f16")
-    return [(tensor.offset, tensor.value_bytes, weights.astype(np.float16))]
+def encoding(
+    tensors: Mapping[str, Tensor],
+    read: Callable[[str, slice], NDArray[np.float32]],
+    quantize: Quantizer,
+) -> Callable[[str, slice], StoredRows]:
+    """Reads float rows as these tensors store them."""
+
+    def encoded(name: str, rows: slice) -> StoredRows:
+        weights, precision = read(name, rows), tensors[name].precision
+        if precision in grid.LEVELS:
+            quantized = quantize(name, rows, weights, precision)
+            return quantized.codes, quantized.scales
+        if precision == "f32":
+            return weights, None
+        largest = max(weights.max(), -weights.min())
+        if not largest <= np.finfo(np.float16).max:
+            raise EdgespecError(f"{name}: a weight of {largest:g} does not fit f16")
+        return weights.astype(np.float16), None
+
+    return encoded
 
 
 def _place(precision: Precision, shape: Shape, offset: int) -> Tensor:

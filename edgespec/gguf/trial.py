@@ -25,7 +25,7 @@ def try_once(path: Path) -> None:
         return
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "edgespec.gguf.source", path.resolve()],
+            [sys.executable, "-P", "-m", "edgespec.backends.llamacpp.opening", path.resolve()],
             env=os.environ | {"GGML_NO_BACKTRACE": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=subprocess.DEVNULL,
             capture_output=True,

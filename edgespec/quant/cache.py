@@ -55,5 +55,5 @@ def _rotated(heads: Floats) -> Floats:
         return heads
     indices = np.arange(size)
     hadamard = (-1.0) ** np.bitwise_count(indices[:, None] & indices) / size**0.5
-    turned: Floats = heads.reshape(-1, size) @ hadamard.astype(np.float32)
-    return turned.reshape(heads.shape)
+    rotated: Floats = heads.reshape(-1, size) @ hadamard.astype(np.float32)
+    return rotated.reshape(heads.shape)

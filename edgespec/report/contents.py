@@ -113,12 +113,11 @@ def _onnx_kv_bits(bundle: Bundle, model: StoredModel) -> int:
 
 
 def _kv_bytes_a_token(bundle: Bundle, model: StoredModel) -> dict[str, int]:
-    heads, width = model.architecture.kv_heads, model.architecture.head_dim
-    widths = (width, width + -width % _VALUE_STRIP)
-    native = sum(
-        entries * bits // 8 + (_SCALE_BYTES if bits < 16 else 0)
-        for pair in model.kv_bits
-        for entries, bits in zip(widths, pair, strict=True)
-    )
-    onnx = len(model.kv_bits) * 2 * width * _onnx_kv_bits(bundle, model) // 8
-    return {"native": heads * native, "onnx": heads * onnx}
+    native = onnx = 0
+    for a, pair in zip(model.architecture.mixers, model.kv_bits, strict=True):
+        for entries, bits in zip(
+            (a.head_dim, a.head_dim + -a.head_dim % _VALUE_STRIP), pair, strict=True
+        ):
+            native += a.kv_heads * (entries * bits // 8 + (_SCALE_BYTES if bits < 16 else 0))
+            onnx += a.kv_heads * a.head_dim * _onnx_kv_bits(bundle, model) // 8
+    return {"native": native, "onnx": onnx}

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from edgespec.backends.choice import Hardware
 from edgespec.backends.native import extension
 from edgespec.backends.onnx import providers as onnx_providers
 from edgespec.bundle.manifest import Bundle
@@ -85,7 +86,8 @@ def examine_machine(bundle: Bundle | None = None, asked: Sequence[str] = ()) -> 
         llama_cpp = describe_build() if packages["llama-cpp-python"] else None
     except EdgespecError as error:
         problems.append(str(error))
-    backend, runs = ("onnx", providers) if not_native else ("native", kernels)
+    backend = Hardware().choose("bundle").backend
+    runs = kernels if backend == "native" else providers
     return Machine(
         cpu=cpu_name(),
         system=f"{platform.system()} on {platform.machine()}",

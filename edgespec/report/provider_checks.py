@@ -75,9 +75,9 @@ class _RandomWeights:
 
 def _random_bundle(folder: Path) -> Bundle:
     try:
-        from edgespec.export.model_writer import write_model
+        from edgespec.export.model_writer import round_model, write_model
 
-        target = write_model(_RandomWeights(), folder, "target", "int4")
+        target = write_model(round_model(_RandomWeights(), "target", "int4"), folder)
     except ImportError as error:
         raise EdgespecError(
             f"checking providers needs the package {error.name}, or a bundle as --model"

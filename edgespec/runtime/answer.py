@@ -1,121 +1,198 @@
-"""One answer: its prompt, its rounds, and the text, stops, limits and timing around them."""
+"""One answer: its prefill, its rounds, and the text, stops, limits and timing around them."""
 
-from collections import Counter
-from time import perf_counter
+import queue
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from edgespec.backends.contract import Logits
+from edgespec.backends.contract import Logits, Segment
 from edgespec.backends.top import log_softmax
+from edgespec.errors import EdgespecError
 from edgespec.runtime.early_exit import Schedule
 from edgespec.runtime.results import Chunk, FinishReason, Result, Stats, TokenLogprob
-from edgespec.runtime.round import decode_round
 from edgespec.runtime.sampling import Sampler
 from edgespec.runtime.sequence import CachedSequence
 from edgespec.runtime.settings import Settings
+from edgespec.runtime.speculate.costs import PassTime
 from edgespec.runtime.speculate.planner import Planner
 from edgespec.runtime.speculate.speculation import Speculation
+from edgespec.runtime.speculate.tree import Tree, root_of
 from edgespec.text.codec import TextCodec
 from edgespec.text.grammar import Grammar
 from edgespec.text.stream import TextStream
 
 
+@dataclass(eq=False)
+class Caller:
+    """One call of `stream` or `generate_many`."""
+
+    lead: float  # how many unread chunks an answer may have, when others' steps carry it along
+    thread: int = 0
+    asked_at: float = 0.0
+    has_left: bool = False
+    news: queue.SimpleQueue[None] = field(default_factory=queue.SimpleQueue)
+
+
 class Answer:
+    """Only its chunks count. All else is made again from them whenever it enters a sequence."""
+
     def __init__(
         self,
-        target: CachedSequence,
-        speculation: Speculation,
-        codec: TextCodec,
+        caller: Caller,
         prompt: list[int],
         settings: Settings,
+        codec: TextCodec,
+        speculation: Speculation,
         grammar: Grammar | None,
         schedule: Schedule | None,
     ) -> None:
-        self._schedule = schedule
-        self._target, self._speculation, self._settings = target, speculation, settings
+        self.caller, self.prompt, self._settings = caller, prompt, settings
+        self._codec, self._speculation = codec, speculation
+        self._grammar, self._schedule = grammar, schedule
         self._stop_tokens = frozenset(codec.stop_tokens)
-        stops = () if settings.stop is None else settings.stop
-        self._text = TextStream(codec.tokenizer, stops, continuation=settings.raw)
-        self._sampler = Sampler(settings, prompt, grammar)
-        self._planner: Planner | None = None
-        self._history, self._prompt_tokens = list(prompt), len(prompt)
-        self._end = target.backend.context
+        self._end = speculation.target.context
         if settings.max_tokens is not None:
             self._end = min(len(prompt) + settings.max_tokens, self._end)
-        self._chunks: list[Chunk] = []
-        self._cached_tokens = self._kv_bytes = self._draft_passes = self._guesses = 0
+        self.chunks: list[Chunk] = []
+        self.read = 0  # of the chunks
+        self.error: EdgespecError | None = None
+        self.sequence: CachedSequence | None = None
+        self._text = self._replayed_text()
+        self._planner: Planner | None = None
+        self._prefill: deque[Sequence[int]] = deque()
+        self._cached_tokens = self._kv_bytes = self._draft_passes = self._drafted = 0
         self._prefill_seconds = self._decode_seconds = 0.0
-        self._depths: list[tuple[int, int]] = []  # by round: deepest guess, deepest accepted
+        self._depths: list[tuple[int, int]] = []  # by round: deepest drafted, deepest accepted
 
-    def step(self, cache_is_ours: bool) -> Chunk:
-        """Run the prompt or one round. The last chunk carries the result."""
-        room, started = self._end - len(self._history), perf_counter()
-        if self._settings.cancelled or room == 0:
-            return self.finish("cancelled" if room else "length")
-        if cache_is_ours:
-            done = decode_round(
-                self._target, self._history, room, self._sampler, self._planner, self._stop_tokens
-            )
-            self._guesses += done.guesses
-            self._depths.append((done.depth, len(done.tokens) - 1))
-            chunk = self._emit(done.tokens, done.logits)
-            self._decode_seconds += perf_counter() - started
-        else:
-            logits = self._run_history()
-            if logits is None:
-                return self.finish("cancelled")
-            chunk = self._emit(self._history[-1:], [logits])
-            self._prefill_seconds += perf_counter() - started
-        stopped = self._text.stopped or chunk.tokens[-1] in self._stop_tokens
-        if stopped or len(self._history) == self._end:
-            self._kv_bytes = self._target.backend.kv_bytes
-            return self.finish("stop" if stopped else "length", chunk)
-        self._chunks.append(chunk)
-        return chunk
+    @property
+    def result(self) -> Result | None:
+        return self.chunks[-1].result if self.chunks else None
 
-    def finish(self, reason: FinishReason, last: Chunk | None = None) -> Chunk:
-        wanted = self._settings.logprobs is not None
-        last = last or Chunk("", [], [], [] if wanted else None)
-        text = last.text + self._text.flush()
-        chunks = [*self._chunks, last]
-        tokens = [token for chunk in chunks for token in chunk.tokens]
-        result = Result(
-            text="".join(chunk.text for chunk in self._chunks) + text,
-            tokens=tokens,
-            finish_reason="stop" if self._text.stopped else reason,
-            stats=self._stats(len(tokens)),
-            logprobs=[x for chunk in chunks for x in chunk.logprobs or ()] if wanted else None,
-        )
-        return Chunk(text, last.tokens, last.guessed, last.logprobs, result)
+    @property
+    def is_wanted(self) -> bool:
+        return len(self.chunks) - self.read < self.caller.lead
 
-    def _run_history(self) -> Logits | None:
-        """Bring the cache up to date, and choose the next token. None if cancelled meanwhile."""
-        history, settings, started = self._history, self._settings, perf_counter()
-        known = self._target.rewind(history[:-1], self._schedule)
-        if not self._chunks:
+    @property
+    def is_prefilling(self) -> bool:
+        return bool(self._prefill)
+
+    @property
+    def least_rows(self) -> int:
+        return len(self._prefill[0]) if self._prefill else 1
+
+    def is_over(self) -> bool:
+        if self.result or self.error or self.caller.has_left:
+            return True
+        if (full := self._end == len(self.prompt)) or self._settings.cancelled:
+            self._text = self._replayed_text()
+            self._finish("length" if full else "cancelled", self._chunk([], []))
+        return self.result is not None
+
+    def enter(self, sequence: CachedSequence) -> None:
+        tokens = [token for chunk in self.chunks for token in chunk.tokens]
+        self._history, self._text = self.prompt + tokens, self._replayed_text()
+        self._sampler = Sampler(self._settings, self.prompt, self._grammar and self._grammar.copy())
+        for token in tokens:
+            self._sampler.advance(token)
+        try:
+            self._known = known = sequence.rewind(self._history[:-1], self._schedule)
+        except EdgespecError as error:  # this backend cannot skip layers
+            self.error = error
+            return
+        if not self.chunks:
             self._cached_tokens = known
-        logits = None
-        # An answer that lost its turn has tokens of its own to run again, after the prompt's.
-        for end in (self._prompt_tokens, len(history)):
-            if missing := history[len(self._target.tokens) : end]:
-                logits = self._target.extend(missing, 1, lambda: settings.cancelled)
-                if logits is None:
-                    return None
-            self._target.backend.end_prompt()
-        assert logits is not None
-        history.append(self._sampler.choose(logits[0]))
-        self._draft_passes += self._planner.draft_passes if self._planner else 0
+        written = self._history[max(known, len(self.prompt)) :]
+        self._prefill = deque(sequence.passes(self.prompt[known:]) + sequence.passes(written))
+        self.sequence = sequence
+
+    def leave(self) -> CachedSequence | None:
+        sequence, self.sequence, self._planner = self.sequence, None, None
+        return sequence
+
+    def propose(self, company: int) -> Segment | None:
+        """`company` is the other answers' rows. None if this step went to the draft's prefill."""
+        assert self.sequence
+        if self._prefill:
+            part, is_last = self._prefill[0], len(self._prefill) == 1
+            return self.sequence.segment(part, range(-1, len(part) - 1), int(is_last))
+        tree: Tree | None = Tree([root_of(self._history)])
+        if planner := self._planner:
+            tree = planner.propose(self._history, self._end - len(self._history), company)
+            self._draft_passes += planner.draft_passes
+        if tree is None:
+            return None
+        self._tree = tree
+        return self.sequence.segment(tree.tokens, tree.parents, len(tree.tokens))
+
+    def accept(self, logits: Logits | None, timing: PassTime, started: float) -> None:
+        assert self.sequence
+        chunk, prefilling, clock = None, self.is_prefilling, self._speculation.clock
+        try:
+            if logits is not None and prefilling:
+                chunk = self._accept_prefill(self.sequence, logits, clock() - started)
+            elif logits is not None:
+                chunk = self._accept_tree(self.sequence, logits, timing)
+        except EdgespecError as error:  # as from its grammar. The other answers go on
+            self.error, self.sequence = error, None
+            return
+        if prefilling:
+            self._prefill_seconds += clock() - started
+        else:
+            self._decode_seconds += clock() - started
+        if chunk:
+            stopped = self._text.stopped or chunk.tokens[-1] in self._stop_tokens
+            if stopped or len(self._history) == self._end:
+                self._kv_bytes = self.sequence.cache.kv_bytes
+                self._finish("stop" if stopped else "length", chunk)
+            else:
+                self._publish(chunk)
+
+    def _accept_tree(self, sequence: CachedSequence, logits: Logits, timing: PassTime) -> Chunk:
+        """Each token is chosen as plain decoding would. Drafts only decide how far a pass goes."""
+        tree, history, path = self._tree, self._history, list[int]()
+        row: int | None = 0
+        while row is not None:
+            path.append(row)
+            history.append(token := self._sampler.choose(logits[row]))
+            row = None if token in self._stop_tokens else tree.row_after(row, token)
+        sequence.commit(path, [tree.tokens[row] for row in path])
+        if self._planner:
+            self._planner.learn(history, tree, path, logits, timing)
+        self._drafted += len(tree.nodes) - 1
+        self._depths.append((max(node.depth for node in tree.nodes), len(path) - 1))
+        return self._chunk(history[-len(path) :], [logits[row] for row in path])
+
+    def _accept_prefill(
+        self, sequence: CachedSequence, logits: Logits, seconds: float
+    ) -> Chunk | None:
+        part = self._prefill.popleft()
+        sequence.commit(range(len(part)), part)
+        if len(sequence.tokens) == len(self.prompt):
+            sequence.end_prompt()
+        if self._prefill:
+            return None
+        self._history.append(token := self._sampler.choose(logits[0]))
         self._planner = self._speculation.plan(
-            settings,
+            sequence,
+            self._settings,
             self._sampler,
             self._stop_tokens,
-            history,
-            known=known,
-            prompt_seconds=perf_counter() - started,
+            self._history,
+            known=self._known,
+            prefill_seconds=self._prefill_seconds + seconds,
         )
-        return logits.ravel()
+        return self._chunk([token], [logits[0]])
 
-    def _emit(self, tokens: list[int], logits: list[Logits]) -> Chunk:
+    def _replayed_text(self) -> TextStream:
+        stops = () if self._settings.stop is None else self._settings.stop
+        text = TextStream(self._codec.tokenizer, stops, continuation=self._settings.raw)
+        for token in (token for chunk in self.chunks for token in chunk.tokens):
+            text.push(token)
+        return text
+
+    def _chunk(self, tokens: list[int], logits: list[Logits]) -> Chunk:
         text, kept = "", 0
         while kept < len(tokens) and not self._text.stopped:
             if tokens[kept] not in self._stop_tokens:
@@ -126,18 +203,36 @@ class Answer:
             logprobs = [_logprob(tokens[i], logits[i], top) for i in range(kept)]
         return Chunk(text, tokens[:kept], [i + 1 < len(tokens) for i in range(kept)], logprobs)
 
+    def _finish(self, reason: FinishReason, last: Chunk) -> None:
+        text, chunks = last.text + self._text.flush(), [*self.chunks, last]
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        logprobs = [each for chunk in chunks for each in chunk.logprobs or ()]
+        result = Result(
+            text="".join(chunk.text for chunk in self.chunks) + text,
+            tokens=tokens,
+            finish_reason="stop" if self._text.stopped else reason,
+            stats=self._stats(len(tokens)),
+            logprobs=None if last.logprobs is None else logprobs,
+        )
+        self._publish(Chunk(text, last.tokens, last.guessed, last.logprobs, result))
+
+    def _publish(self, chunk: Chunk) -> None:
+        self.chunks.append(chunk)
+        if self.caller.news.empty():
+            self.caller.news.put(None)
+
     def _stats(self, generated: int) -> Stats:
         drafted = Counter(d for deepest, _ in self._depths for d in range(deepest))
         accepted = Counter(d for _, deepest in self._depths for d in range(deepest))
         return Stats(
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=len(self.prompt),
             cached_tokens=self._cached_tokens,
             generated_tokens=generated,
             prefill_seconds=self._prefill_seconds,
             decode_seconds=self._decode_seconds,
             target_passes=len(self._depths),
-            draft_passes=self._draft_passes + (self._planner.draft_passes if self._planner else 0),
-            drafted=self._guesses,
+            draft_passes=self._draft_passes,
+            drafted=self._drafted,
             accepted=accepted.total(),
             drafted_by_depth=tuple(drafted[depth] for depth in range(len(drafted))),
             accepted_by_depth=tuple(accepted[depth] for depth in range(len(drafted))),

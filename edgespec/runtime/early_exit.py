@@ -1,4 +1,7 @@
-"""The settings of the two lossy methods, and their spelling as text."""
+"""Early exit: the two lossy methods' settings, and which sublayers each runs at which position.
+
+`docs/methods.md` gives the rules.
+"""
 
 import dataclasses
 import json
@@ -14,10 +17,20 @@ from edgespec.backends.contract import Step, Steps
 from edgespec.bundle.manifest import EarlyExit, Method, StoredModel
 from edgespec.bundle.traffic import adapter_bytes, pass_bytes, sublayer_bytes
 from edgespec.errors import EdgespecError, UsageError
-from edgespec.options import check_choice, check_integer, check_number
+from edgespec.options import (
+    between,
+    check_choice,
+    check_options,
+    one_of,
+    option,
+    true_or_false,
+    whole,
+)
 
 DEFAULT_SPEEDUP, DEFAULT_PERIOD = 1.16, 4
-_MOST_SPEEDUP, _MOST_TOKENS = 100, 1 << 24
+_SPEEDUPS, _TOKENS = between(1, 100), whole(1, 1 << 24)
+# SkipDecode's saving runs from this share below its mean to as much above, as in the paper at 2x.
+_SPREAD = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -26,16 +39,15 @@ class SkipDecode:
 
     name: ClassVar[str] = "skipdecode"
 
-    speedup: float = DEFAULT_SPEEDUP  # by bytes read, on average over the horizon
-    horizon: int = 128  # tokens, after which the depth stays as it is
-    order: str = "searched"  # or "paper"
-    adapters: bool = True  # repair with them, where the bundle has them
+    speedup: float = option(
+        DEFAULT_SPEEDUP, "By bytes read, on average over the horizon.", _SPEEDUPS
+    )
+    horizon: int = option(128, "Tokens, after which the depth stays as it is.", _TOKENS)
+    order: str = option("searched", "Or paper: the lowest first.", one_of(("searched", "paper")))
+    adapters: bool = option(True, "Repair with them, where the bundle has them.", true_or_false)
 
     def __post_init__(self) -> None:
-        check_number("speedup", self.speedup, 1, _MOST_SPEEDUP)
-        check_integer("horizon", self.horizon, 1, _MOST_TOKENS)
-        check_choice("order", self.order, ("searched", "paper"))
-        _check_flag("adapters", self.adapters)
+        check_options(self)
 
 
 @dataclass(frozen=True)
@@ -44,15 +56,14 @@ class LoRADrop:
 
     name: ClassVar[str] = "lora-drop"
 
-    period: int = DEFAULT_PERIOD
-    speedup: float | None = None  # by default, the same sublayers are dropped at any period
-    adapters: bool = True  # False skips them with no repair, for comparison
+    period: int = option(DEFAULT_PERIOD, "Every sublayer runs once in this many tokens.", _TOKENS)
+    speedup: float | None = option(
+        None, "By bytes read. By default, the same sublayers are dropped at any period.", _SPEEDUPS
+    )
+    adapters: bool = option(True, "False skips with no repair, for comparison.", true_or_false)
 
     def __post_init__(self) -> None:
-        check_integer("period", self.period, 1, _MOST_TOKENS)
-        if self.speedup is not None:
-            check_number("speedup", self.speedup, 1, _MOST_SPEEDUP)
-        _check_flag("adapters", self.adapters)
+        check_options(self)
 
 
 EarlyExitSetting = SkipDecode | LoRADrop
@@ -67,8 +78,8 @@ def parse_early_exit(given: object) -> EarlyExitSetting | None:
     check_choice("early_exit", name, _METHODS)
     method = _METHODS[str(name)]
     values = {}
-    for option in filter(None, listed.split(",")):
-        key, _, text = map(str.strip, option.partition("="))
+    for each in filter(None, listed.split(",")):
+        key, _, text = map(str.strip, each.partition("="))
         check_choice(f"a setting of {name}", key, [f.name for f in dataclasses.fields(method)])
         try:
             values[key] = json.loads(text.lower())
@@ -91,15 +102,6 @@ def spell(setting: EarlyExitSetting) -> str:
         if (value := getattr(setting, field.name)) != field.default
     ]
     return f"{setting.name}:{','.join(changed)}" if changed else setting.name
-
-
-def _check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise UsageError(f"{name} must be true or false, not {value!r}")
-
-
-# SkipDecode's saving runs from this share below its mean to as much above, as in the paper at 2x.
-_SPREAD = 1 / 3
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,38 @@
 """A loaded model: what `edgespec.load` returns."""
 
+import contextlib
 import ctypes
-import inspect
+import itertools
 import logging
+import math
 import numbers
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, Self, Unpack
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
+from edgespec.backends.choice import Hardware
 from edgespec.backends.contract import Logits
 from edgespec.errors import EdgespecError, UsageError
-from edgespec.options import check_integer
-from edgespec.runtime.answer import Answer
-from edgespec.runtime.early_exit import EarlyExitSetting, Schedule, describe_loss, parse_early_exit
-from edgespec.runtime.parts import Parts
+from edgespec.integrity import OpenFile
+from edgespec.options import check_integer, taking
+from edgespec.runtime.answer import Answer, Caller
+from edgespec.runtime.early_exit import (
+    Depths,
+    EarlyExitSetting,
+    Schedule,
+    describe_loss,
+    parse_early_exit,
+)
 from edgespec.runtime.results import Chunk, Result
-from edgespec.runtime.settings import Keywords, Settings
-from edgespec.runtime.turns import Outcome, Reentered, Turns
-from edgespec.text.codec import PromptTooLong, TextCodec
+from edgespec.runtime.scheduler import Scheduler
+from edgespec.runtime.settings import Settings
+from edgespec.runtime.speculate.drafters.draft_model import DraftModel
+from edgespec.runtime.speculate.speculation import Speculation
+from edgespec.sources import Bundled, Source, check_same_tokens
+from edgespec.text.codec import PromptTooLong
 from edgespec.text.grammar import GrammarFactory
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -31,62 +42,81 @@ _models: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 
 class Model:
-    """Safe to call from several threads, which take turns. `docs/python.md` lists the keywords."""
+    """Made by `edgespec.load`. Threads may share it. `docs/api.md` lists its public members."""
 
-    def __init__(self, parts: Parts, *, warns: bool = True) -> None:
-        self._parts, self._warns = parts, warns
-        self._warned_of: set[EarlyExitSetting] = set()
-        self._turns = Turns()
+    def __init__(
+        self,
+        source: Source,
+        hardware: Hardware,
+        *,
+        draft: Source | None = None,
+        draft_hardware: Hardware | None = None,
+        context: int | None = None,
+        kv: str | None = None,
+        files: Iterable[OpenFile] = (),
+    ) -> None:
+        """`draft` takes the place of the source's own. `files` are closed with the model."""
+        self.source, self.draft_source, self.hardware = source, draft or source.draft, hardware
+        self.codec, self.depths = source.codec, None
+        if isinstance(source, Bundled) and source.is_target:
+            self.depths = Depths(source.model, source.bundle.manifest.early_exit)
+        if context is not None:
+            check_integer("context", context, 1, source.facts.context)
+        if draft:
+            check_same_tokens(source, draft, "draft for")
+        with contextlib.ExitStack() as closing:
+            for file in files:
+                closing.callback(file.close)
+            drafter = None
+            if self.draft_source:
+                backend = (draft_hardware or hardware).open(
+                    self.draft_source, context or source.facts.context
+                )
+                closing.callback(backend.close)
+                drafter = DraftModel(backend, self.draft_source, source)
+            self.target = hardware.open(source, context, kv)
+            closing.callback(self.target.close)
+            self.speculation = Speculation(self.target, source.tables, drafter, self.depths)
+            control_tokens = frozenset({*self.codec.tokenizer.special_ids, *self.codec.stop_tokens})
+            self.scheduler = Scheduler(
+                self.target, self.speculation, control_tokens, closing.pop_all().close
+            )
+        self.warned_of: set[EarlyExitSetting] = set()
         self._grammars: GrammarFactory | None = None
-        self._closed = self._freed = self._forked = False
-        self._interrupted = False  # in mid-step, so that the caches cannot be trusted
+        self._forked = False
         _models.add(self)
 
     @property
     def name(self) -> str:
-        return self._parts.facts.source
+        """The Hugging Face id, or the name of the file or folder, that it was made from."""
+        return self.source.facts.source
 
     @property
     def backend(self) -> str:
-        return self._parts.target.backend.name
+        """`native`, `onnx` or `gguf`."""
+        return self.target.name
 
     @property
     def context(self) -> int:
-        return self._parts.target.backend.context
+        """The most tokens in prompt and answer."""
+        return self.target.context
 
-    @property
-    def codec(self) -> TextCodec:
-        return self._parts.codec
-
-    def generate(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Result:
+    @taking(Settings)
+    def generate(self, prompt: Prompt, settings: Settings) -> Result:
         """The whole answer to a string, which is one user message, or to a list of messages."""
-        return next(chunk.result for chunk in self.stream(prompt, **keywords) if chunk.result)
+        return self._complete([prompt], settings)[0]
 
-    def stream(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Generator[Chunk, None, None]:
+    @taking(Settings)
+    def generate_many(self, prompts: Iterable[Prompt], settings: Settings) -> list[Result]:
+        """The answer to each prompt, in order. On `native` they share passes."""
+        if not isinstance(prompts, Iterable) or isinstance(prompts, str | bytes | Mapping):
+            raise UsageError("prompts must be a list of prompts")
+        return self._complete(prompts, settings)
+
+    @taking(Settings)
+    def stream(self, prompt: Prompt, settings: Settings) -> Generator[Chunk, None, None]:
         """The answer, a chunk for each pass of the target. Bad arguments raise at once."""
-        self._check_open()
-        if unknown := sorted(keywords.keys() - Keywords.__annotations__.keys()):
-            raise UsageError(f"unknown setting {unknown[0]!r}")
-        parts, settings = self._parts, Settings(**keywords)
-        parts.speculation.check(settings)
-        if settings.raw and not isinstance(prompt, str) and not _holds_messages(prompt):
-            tokens = self._checked_tokens(prompt)
-        else:
-            tokens = parts.codec.encode_prompt(
-                prompt,  # type: ignore[arg-type]
-                raw=settings.raw,
-                tools=settings.tools,
-                context=self.context,
-            )
-        grammar = None
-        if settings.json_schema is not None:
-            self._grammars = self._grammars or parts.source.grammar_factory()
-            grammar = self._grammars.json_schema(settings.json_schema)
-        schedule = self._schedule(settings.early_exit, len(tokens), warn=self._warns)
-        answer = Answer(
-            parts.target, parts.speculation, parts.codec, tokens, settings, grammar, schedule
-        )
-        return self._chunks(answer, lambda: settings.cancelled)
+        return self._chunks(*self._answers(Caller(lead=2), [prompt], settings))
 
     def logits(
         self,
@@ -94,40 +124,36 @@ class Model:
         early_exit: str | EarlyExitSetting | None = None,
         prompt_length: int = 0,
     ) -> Logits:
-        """[tokens, vocabulary], through the same cache and kernels as decoding.
+        """float32 `[tokens, vocabulary]`, through the same cache and kernels as decoding.
 
-        The first `prompt_length` tokens are run as a prompt: at full depth, and for ZipCache.
+        The first `prompt_length` tokens run as a prompt, which matters to early exit and ZipCache.
         """
         self._check_open()
-        tokens, target = self._checked_tokens(token_ids), self._parts.target
+        tokens = self._checked_tokens(token_ids)
         check_integer("prompt_length", prompt_length, 0, len(tokens))
         schedule = self._schedule(early_exit, prompt_length, warn=False)
 
         def run() -> Logits:
-            target.rewind([], schedule)
-            logits = np.empty((len(tokens), self._parts.facts.vocabulary), np.float32)
+            (sequence := self.scheduler.idle_sequence()).rewind([], schedule)
+            logits = np.empty((len(tokens), self.source.facts.vocabulary), np.float32)
             for end in (prompt_length, len(tokens)):
-                while (start := len(target.tokens)) < end:
-                    part = tokens[start : min(start + target.backend.prompt_rows, end)]
-                    logits[start : start + len(part)] = target.append(part, len(part))
-                target.backend.end_prompt()
+                while (start := len(sequence.tokens)) < end:
+                    part = tokens[start : min(start + self.target.prompt_rows, end)]
+                    logits[start : start + len(part)] = sequence.append(part, len(part))
+                sequence.end_prompt()
             return logits
 
-        return self._turns.whole_turn(partial(self._work, run))
+        return self.scheduler.between_steps(run)
 
     def reset(self) -> None:
         """Forget the cached prompt, and all that the drafters learnt since loading."""
         self._check_open()
-        self._turns.whole_turn(partial(self._work, self._forget))
+        self.scheduler.between_steps(self.scheduler.forget)
 
     def close(self) -> None:
-        """Free the memory. From a signal handler, the step that it interrupted does so."""
-        if self._forked:
-            return
-        try:
-            self._turns.whole_turn(self._free)
-        except Reentered:
-            self._closed = True
+        """Free the memory. A `Model` is also a context manager."""
+        if not self._forked:
+            self.scheduler.close()
 
     def __enter__(self) -> Self:
         return self
@@ -135,72 +161,82 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _chunks(
-        self, answer: Answer, cancelled: Callable[[], bool]
-    ) -> Generator[Chunk, None, None]:
-        def step(unbroken: bool) -> Chunk:
-            return self._work(partial(answer.step, unbroken and not self._interrupted))
+    def _answers(
+        self, caller: Caller, prompts: Iterable[Prompt], settings: Settings
+    ) -> list[Answer]:
+        self._check_open()
+        self.speculation.check(settings)
+        encoded, grammar = [self._encode(prompt, settings) for prompt in prompts], None
+        if settings.json_schema is not None:
+            self._grammars = self._grammars or self.source.grammar_factory()
+            grammar = self._grammars.json_schema(settings.json_schema)
+        schedules = [self._schedule(settings.early_exit, len(each), warn=True) for each in encoded]
+        return [
+            Answer(caller, tokens, settings, self.codec, self.speculation, grammar, schedule)
+            for tokens, schedule in zip(encoded, schedules, strict=True)
+        ]
 
+    def _complete(self, prompts: Iterable[Prompt], settings: Settings) -> list[Result]:
+        answers = self._answers(caller := Caller(lead=math.inf), prompts, settings)
+        unbegun, running = iter(answers), list[Answer]()
         try:
             while True:
-                self._check_open()
-                chunk = self._turns.step(answer, step, cancelled) or answer.finish("cancelled")
-                if chunk.result:
-                    break
-                yield chunk
+                running = [answer for answer in running if not answer.result]
+                running += itertools.islice(unbegun, self.scheduler.places - len(running))
+                if not running:
+                    return [answer.result for answer in answers if answer.result]
+                self._advance(caller, running)
         finally:
-            self._turns.finish(answer)
-        yield chunk
+            caller.has_left = True
+
+    def _chunks(self, answer: Answer) -> Generator[Chunk, None, None]:
+        try:
+            while not (answer.result and answer.read == len(answer.chunks)):
+                if answer.read == len(answer.chunks):
+                    self._advance(answer.caller, [answer])
+                else:
+                    answer.read += 1
+                    yield answer.chunks[answer.read - 1]
+        finally:
+            answer.caller.has_left = True
+
+    def _advance(self, caller: Caller, answers: Sequence[Answer]) -> None:
+        for error in filter(None, (answer.error for answer in answers)):
+            raise error
+        self._check_open()
+        self.scheduler.advance(caller, answers)
 
     def _schedule(self, early_exit: object, prompt_length: int, *, warn: bool) -> Schedule | None:
         if (setting := parse_early_exit(early_exit)) is None:
             return None
-        if (depths := self._parts.source.depths) is None:
+        if self.depths is None:
             raise EdgespecError(
                 f"{self.name} cannot skip layers as it is stored: make it a bundle with "
                 "edgespec export, and run that on the native or onnx backend"
             )
-        schedule = depths.schedule(setting, prompt_length)
-        if schedule and warn and setting not in self._warned_of:
-            self._warned_of.add(setting)
-            _log.warning("%s", describe_loss(depths, setting, schedule))
+        schedule = self.depths.schedule(setting, prompt_length)
+        if schedule and warn and setting not in self.warned_of:
+            self.warned_of.add(setting)
+            _log.warning("%s", describe_loss(self.depths, setting, schedule))
         return schedule
-
-    def _work(self, job: Callable[[], Outcome]) -> Outcome:
-        try:
-            self._check_open()
-            if self._interrupted:
-                self._forget()
-            self._interrupted = True
-            outcome = job()
-            self._interrupted = False
-        except MemoryError as error:
-            raise EdgespecError("out of memory: try a shorter prompt, or kv=int4") from error
-        finally:
-            if self._closed:
-                self._free()
-        return outcome
-
-    def _forget(self) -> None:
-        self._parts.target.rewind([])
-        self._parts.speculation.reset()
-
-    def _free(self) -> None:
-        self._closed = True
-        if not self._freed:
-            self._freed = True
-            self._parts.close()
 
     def _check_open(self) -> None:
         if self._forked:
             raise UsageError("a model does not survive a fork: load it in the child process")
-        if self._closed:
-            raise UsageError("the model is closed")
+        self.scheduler.check_open()
+
+    def _encode(self, prompt: Any, settings: Settings) -> list[int]:
+        is_chat = isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt[:1])
+        if settings.raw and not isinstance(prompt, str) and not is_chat:
+            return self._checked_tokens(prompt)
+        return self.codec.encode_prompt(
+            prompt, raw=settings.raw, tools=settings.tools, context=self.context
+        )
 
     def _checked_tokens(self, token_ids: object) -> list[int]:
         if not isinstance(token_ids, Iterable) or isinstance(token_ids, str | bytes):
             raise UsageError("token ids must be a list of whole numbers")
-        tokens, vocabulary = list(token_ids), self._parts.facts.vocabulary
+        tokens, vocabulary = list(token_ids), self.source.facts.vocabulary
         if not tokens:
             raise UsageError("the prompt is empty")
         if len(tokens) > self.context:
@@ -211,10 +247,6 @@ class Model:
         return [int(token) for token in tokens]
 
 
-def _holds_messages(prompt: object) -> bool:
-    return isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt[:1])
-
-
 def _abandon_models() -> None:
     """A child has none of the engines' threads, and freeing an engine would wait for them."""
     for model in _models:
@@ -222,17 +254,5 @@ def _abandon_models() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(model))
 
 
-def _show_keywords(method: Callable[..., object]) -> None:
-    """So that `help` lists them, with their defaults."""
-    signature = inspect.signature(method)
-    keywords = inspect.signature(Settings).parameters.values()
-    listed = [*signature.parameters.values()][:2] + [
-        k.replace(kind=k.KEYWORD_ONLY) for k in keywords
-    ]
-    method.__signature__ = signature.replace(parameters=listed)  # type: ignore[attr-defined]
-
-
-_show_keywords(Model.generate)
-_show_keywords(Model.stream)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_abandon_models)

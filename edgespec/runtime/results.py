@@ -15,10 +15,10 @@ class Stats:
     decode_seconds: float  # for the rest; time that a stream's reader takes is left out
     target_passes: int  # after the prompt
     draft_passes: int
-    drafted: int  # guesses that the target checked
+    drafted: int  # draft tokens that the target checked
     accepted: int
-    drafted_by_depth: tuple[int, ...]  # passes that held a guess 1, 2, ... tokens ahead
-    accepted_by_depth: tuple[int, ...]  # passes in which such a guess was right
+    drafted_by_depth: tuple[int, ...]  # passes that held a draft token 1, 2, ... tokens ahead
+    accepted_by_depth: tuple[int, ...]  # passes in which it was accepted
     kv_bytes: int
 
     @property

@@ -76,12 +76,15 @@ class Sampler:
             raise EdgespecError("the model's output is not finite; `edgespec inspect` checks it")
         if self.noise:
             token = self._sample(logits, float(logits[token]), self.noise)
+        self.advance(token)
+        return token
+
+    def advance(self, token: int) -> None:
         self._position += 1
         if self._seen is not None:
             self._seen.add(token)
         if self.grammar:
             self.grammar.advance(token)
-        return token
 
     def _sample(self, logits: Logits, largest: float, noise: Noise) -> int:
         top_k, top_p, min_p = self._settings.top_k, self._settings.top_p, self._settings.min_p

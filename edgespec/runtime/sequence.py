@@ -1,17 +1,42 @@
-"""A backend, and the tokens that its cache holds."""
+"""A sequence: the tokens of one conversation, their cache, and the state of its drafters."""
 
-from collections.abc import Callable, Sequence
-from typing import cast
+from __future__ import annotations
 
-from edgespec.backends.contract import Backend, Logits, SkipsLayers
+import copy
+from collections.abc import Sequence, Set
+from itertools import pairwise
+from typing import Any, cast
+
+from edgespec.backends.contract import Backend, Logits, Segment, SharedCache, SkipsLayers
 from edgespec.runtime.early_exit import Schedule
+
+_MAX_CHECKPOINTS = 64
 
 
 class CachedSequence:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    """A cache that gives pages back cannot be rewound far, so its sequence keeps checkpoints.
+
+    They are taken at control tokens, which end messages, at a prompt's end, and at forks.
+    """
+
+    def __init__(self, backend: Backend, control_tokens: Set[int] = frozenset()) -> None:
+        self.backend, self.cache = backend, backend.new_cache()
         self.tokens: list[int] = []
+        self.drafters: dict[str, Any] = {}  # each `Drafter`, by name
+        self._control_tokens, self._fork = control_tokens, 0
         self._schedule: Schedule | None = None
+        self._checkpoints: list[tuple[int, SharedCache]] = []  # each with its `earliest`
+
+    def fork(self) -> CachedSequence:
+        """The same tokens on the same pages, with drafters that start afresh."""
+        twin = copy.copy(self)
+        twin.cache, twin.drafters = cast(SharedCache, self.cache).fork(), {}
+        twin.tokens, twin._checkpoints = self.tokens.copy(), self._checkpoints.copy()
+        return twin
+
+    def shared_length(self, wanted: Sequence[int]) -> int:
+        pairs = enumerate(zip(self.tokens, wanted, strict=False))
+        return next((i for i, (a, b) in pairs if a != b), min(len(self.tokens), len(wanted)))
 
     def rewind(self, wanted: Sequence[int], schedule: Schedule | None = None) -> int:
         """Keep as much of the cache as `wanted` begins with, and return its length.
@@ -22,21 +47,29 @@ class CachedSequence:
         if schedule:
             cast(SkipsLayers, self.backend).prepare_skipping()
             wanted = wanted[: schedule.start]
-        pairs = enumerate(zip(self.tokens, wanted, strict=False))
-        shared = next((i for i, (a, b) in pairs if a != b), min(len(self.tokens), len(wanted)))
-        del self.tokens[self.backend.truncate(shared) :]
-        return len(self.tokens)
+        self._fork = shared = self.shared_length(wanted)
+        if self._checkpoints:
+            caches = [cast(SharedCache, self.cache), *(cache for _, cache in self._checkpoints)]
+            best = max(caches, key=lambda cache: cache.reachable(shared))
+            self.cache = self.cache if best is self.cache else best.fork()
+        del self.tokens[(length := self.cache.truncate(shared)) :]
+        self._checkpoints = [each for each in self._checkpoints if each[1].length <= length]
+        self._checkpoint(length)
+        return length
 
-    def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
-        """Run a whole tree of pending tokens."""
+    def segment(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Segment:
+        """A whole tree of pending tokens, as a part of a batch."""
+        segment = Segment(self.cache, tokens, parents, outputs)
         if self._schedule:
             positions: list[int] = []
             for parent in parents:
                 positions.append(len(self.tokens) if parent < 0 else positions[parent] + 1)
             if max(positions) >= self._schedule.start:
-                steps = self._schedule.steps(positions)
-                return cast(SkipsLayers, self.backend).forward(tokens, parents, outputs, steps)
-        return self.backend.forward(tokens, parents, outputs)
+                segment.steps = self._schedule.steps(positions)
+        return segment
+
+    def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
+        return self.backend.run([self.segment(tokens, parents, outputs)])[0]
 
     def append(self, tokens: Sequence[int], outputs: int) -> Logits:
         """Run and commit one pass of tokens."""
@@ -44,18 +77,39 @@ class CachedSequence:
         self.commit(range(len(tokens)), tokens)
         return logits
 
-    def extend(
-        self, tokens: Sequence[int], outputs: int, stop: Callable[[], bool]
-    ) -> Logits | None:
-        """Run any number of tokens. Returns the last pass's logits, or None if stopped."""
-        logits, passes = None, -(-len(tokens) // self.backend.prompt_rows)
-        for i in range(passes):  # of even size, since a last short one would wait for memory
-            if stop():
-                return None
-            part = tokens[len(tokens) * i // passes : len(tokens) * (i + 1) // passes]
-            logits = self.append(part, outputs if i == passes - 1 else 0)
-        return logits
+    def prefill(self, tokens: Sequence[int], schedule: Schedule | None = None) -> None:
+        """Leave the cache holding exactly these tokens."""
+        for part in self.passes(tokens[self.rewind(tokens, schedule) :]):
+            self.append(part, 0)
+
+    def passes(self, tokens: Sequence[int]) -> list[Sequence[int]]:
+        """Of even size, since a last short one would wait for memory."""
+        size, count = len(tokens), -(-len(tokens) // self.backend.prompt_rows)
+        return [tokens[size * i // count : size * (i + 1) // count] for i in range(count)]
 
     def commit(self, path: Sequence[int], tokens: Sequence[int]) -> None:
-        self.backend.commit(path)
+        start = len(self.tokens)
+        self.cache.commit(path)
         self.tokens += tokens
+        if start < self._fork <= len(self.tokens) or not self._control_tokens.isdisjoint(tokens):
+            self._checkpoint(start)
+
+    def end_prompt(self) -> None:
+        self.cache.end_prompt()
+        self._checkpoint(len(self.tokens) - 1)
+
+    def _checkpoint(self, earliest: int) -> None:
+        """One that resumes anywhere from `earliest`, which lies in the last pass, to here."""
+        if not (self.backend.checkpoint_bytes and self.tokens):
+            return
+        kept, cache = self._checkpoints, cast(SharedCache, self.cache).fork()
+        if kept and all(cache.reachable(n) == n for n in range(kept[-1][0], cache.length, 16)):
+            earliest = kept.pop()[0]  # the new one serves for that too
+        kept.append((earliest, cache))
+        while len(kept) > _MAX_CHECKPOINTS or (
+            sum(a.bytes_beyond(b) for (_, a), (_, b) in pairwise(kept))
+            > self.backend.checkpoint_bytes
+        ):
+            # The one whose loss would cost the fewest tokens to run again.
+            gaps = [b - a for a, b in pairwise([0, *(each.length for _, each in kept[:-1])])]
+            del kept[gaps.index(min(gaps))]

@@ -3,73 +3,64 @@
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any
 
 from edgespec.errors import UsageError
-from edgespec.options import check_integer, check_number
+from edgespec.options import between, check_options, option, whole
 from edgespec.runtime.early_exit import EarlyExitSetting, parse_early_exit
 
 DRAFTERS = ("draft", "suffix", "recycle", "self")
 MAX_LOGPROBS = 20
 
 
-class Keywords(TypedDict, total=False):
-    raw: bool
-    max_tokens: int | None
-    stop: str | Sequence[str] | None
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    seed: int | None
-    speculate: str
-    early_exit: str | EarlyExitSetting | None
-    json_schema: Mapping[str, Any] | str | None
-    tools: Sequence[Mapping[str, Any]] | None
-    logprobs: int | None
-    cancel: threading.Event | None
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    raw: bool = False
-    max_tokens: int | None = 256  # None is the rest of the context
-    stop: str | Sequence[str] | None = None
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    speculate: str = "auto"
-    early_exit: str | EarlyExitSetting | None = None
-    json_schema: Mapping[str, Any] | str | None = None
-    tools: Sequence[Mapping[str, Any]] | None = None
-    logprobs: int | None = None
-    cancel: threading.Event | None = None
+    raw: bool = option(False, "Continue the text, with no chat template.")
+    max_tokens: int | None = option(
+        256, "The most tokens in an answer. With none, it runs to its end.", whole(0), initial=None
+    )
+    stop: str | Sequence[str] | None = option(
+        None, "End the answer before this text. There may be several.", type=list[str] | None
+    )
+    temperature: float = option(0.0, "0 is greedy.", between(0, 1000))
+    top_k: int = option(0, "Sample from this many likeliest tokens. 0 is all.", whole(0))
+    top_p: float = option(1.0, "Sample from the likeliest tokens up to this share.", between(0, 1))
+    min_p: float = option(0.0, "Drop tokens below this share of the likeliest.", between(0, 1))
+    repetition_penalty: float = option(
+        1.0, "On the tokens of prompt and answer. 1 is none.", between(0.001, 1000)
+    )
+    seed: int | None = option(None, "Makes sampling repeatable.", whole(-(2**63), 2**64 - 1))
+    speculate: str = option("auto", f"auto, off, or any of {','.join(DRAFTERS)}.")
+    early_exit: str | EarlyExitSetting | None = option(
+        None, "Lossy: skipdecode or lora-drop, as in skipdecode:speedup=1.3.", metavar="METHOD"
+    )
+    json_schema: Mapping[str, Any] | str | None = option(
+        None, "A JSON schema for the answer. The flag also takes its file.", metavar="SCHEMA"
+    )
+    tools: Sequence[Mapping[str, Any]] | None = option(
+        None, "Passed to the chat template.", absent=True
+    )
+    logprobs: int | None = option(
+        None,
+        "Return each token's log-probability, and this many alternatives.",
+        whole(0, MAX_LOGPROBS),
+        absent=True,
+    )
+    cancel: threading.Event | None = option(
+        None, "A threading.Event that ends the work, in mid-prompt too.", absent=True
+    )
 
     def __post_init__(self) -> None:
-        if self.max_tokens is not None:
-            check_integer("max_tokens", self.max_tokens, 0)
-        check_integer("top_k", self.top_k, 0)
-        check_number("temperature", self.temperature, 0, 1000)
-        check_number("top_p", self.top_p, 0, 1)
-        check_number("min_p", self.min_p, 0, 1)
-        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
-        if parse_early_exit(self.early_exit) and "self" in self.named_drafters:
-            raise UsageError("speculate=self drafts for the full model, so it takes no early_exit")
-        if self.seed is not None:
-            check_integer("seed", self.seed, -(2**63), 2**64 - 1)
-        if self.logprobs is not None:
-            check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        check_options(self)
         if self.cancel is not None and not hasattr(self.cancel, "is_set"):
             raise UsageError("cancel must be a threading.Event")
         if self.speculate not in ("auto", "off") and not self.named_drafters <= set(DRAFTERS):
             raise UsageError(
                 f"speculate must be auto, off, or any of {','.join(DRAFTERS)}, "
-                f"not {self.speculate!r}"
+                f"not {self.speculate!r:.80}"
             )
+        if parse_early_exit(self.early_exit) and "self" in self.named_drafters:
+            raise UsageError("speculate=self drafts for the full model, so it takes no early_exit")
 
     @property
     def named_drafters(self) -> set[str]:

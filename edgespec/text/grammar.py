@@ -83,6 +83,9 @@ class Grammar:
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
 
+    def copy(self) -> Grammar:
+        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._stop_tokens)
+
     def allowed(self) -> NDArray[np.bool_]:
         """Which tokens may come next, [vocabulary]. Once the JSON is whole, only end tokens."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)

@@ -119,7 +119,7 @@ void add_key_bias(const KeyBias& bias, const float* factors, int page, float* sc
       for (int term = 0; term < terms; ++term) angles[term][slot] = row[bias.columns[first + term]];
     }
     for (int q = 0; q < queries; ++q)
-      sum_strips<32, 1>({strips, terms, strips, factors + q * kMaxHeadDim + first, 0,
+      sum_strips<32, 1>({strips, terms, strips, factors + q * bias.terms + first, 0,
                          scores + q * stride, 0});
   }
 }
@@ -156,14 +156,15 @@ float weigh(const Sweep& sweep, const Query& query, float* scores) {
 }
 
 void attend_run(const Attention& job, const Query* queries, int count) {
-  alignas(64) float vectors[kMaxQueries][kMaxHeadDim], sums[kMaxQueries][kMaxHeadDim];
+  alignas(64) float vectors[kMaxQueries * kMaxHeadDim], sums[kMaxQueries * kMaxHeadDim];
+  const size_t width = divide_up(job.head_dim, kStrip) * kStrip;  // of a query's row in both
   float totals[kMaxQueries];
   int first = queries[0].first, slots = 0;
   for (int q = 0; q < count; ++q) {
     first = least(first, queries[q].first);
     slots = greatest(slots, job.committed + queries[q].path[queries[q].depth - 1] + 1);
-    std::memcpy(vectors[q], queries[q].vector, sizeof(float) * job.head_dim);
-    std::memset(sums[q], 0, sizeof(float) * divide_up(job.head_dim, kStrip) * kStrip);
+    std::memcpy(vectors + q * width, queries[q].vector, sizeof(float) * job.head_dim);
+    std::memset(sums + q * width, 0, sizeof(float) * width);
   }
   const Sweep sweep{job, queries[0].precise_page, first / kPage, divide_up(slots, kPage)};
 
@@ -172,12 +173,12 @@ void attend_run(const Attention& job, const Query* queries, int count) {
     float* scores = job.scores + index * kPage;
     for (int q = 0; q < count; ++q)
       for (int i = 0; i < kPage; i += kLanes) store(scores + q * job.stride + i, splat(0));
-    sum_strips_for({keys.strips, job.head_dim, sweep.upcoming(false, index), vectors[0],
-                    kMaxHeadDim, scores, job.stride}, keys.bits, count);
+    sum_strips_for({keys.strips, job.head_dim, sweep.upcoming(false, index), vectors, width,
+                    scores, job.stride}, keys.bits, count);
     apply_scales(keys, scores, job.stride, count);
     if (job.bias.terms)
-      add_key_bias(job.bias, job.bias.factors + (queries - job.queries) * kMaxHeadDim, index, scores,
-                   job.stride, count);
+      add_key_bias(job.bias, job.bias.factors + (queries - job.queries) * job.bias.terms, index,
+                   scores, job.stride, count);
   }
   for (int q = 0; q < count; ++q) totals[q] = weigh(sweep, queries[q], job.scores + q * job.stride);
   for (int q = 0; job.attention && q < count; ++q)
@@ -190,13 +191,13 @@ void attend_run(const Attention& job, const Query* queries, int count) {
     for (int d = 0; d < job.head_dim; d += kStrip) {
       const size_t offset = d / kStrip * kPage * strip_bytes(values.bits);
       sum_strips_for({values.strips + offset, least(kPage, slots - index * kPage),
-                      sweep.upcoming(true, index) + offset, weights, job.stride, sums[0] + d,
-                      kMaxHeadDim}, values.bits, count);
+                      sweep.upcoming(true, index) + offset, weights, job.stride, sums + d,
+                      width}, values.bits, count);
     }
   }
   for (int q = 0; q < count; ++q) {
     const float factor = 1.0f / totals[q];
-    for (int d = 0; d < job.head_dim; ++d) queries[q].out[d] = sums[q][d] * factor;
+    for (int d = 0; d < job.head_dim; ++d) queries[q].out[d] = sums[q * width + d] * factor;
   }
 }
 

@@ -118,7 +118,7 @@ void softcap(float* x, int n, float cap) {
   }
 }
 
-void turn(float* __restrict head, const float* cosines, const float* sines, int pairs) {
+void rope(float* __restrict head, const float* cosines, const float* sines, int pairs) {
   float* __restrict second = head + pairs;
   for (int i = 0; i < pairs; ++i) {
     const float a = head[i], b = second[i];

@@ -80,7 +80,7 @@ float read(const uint8_t* bytes, size_t n) {
 
 constexpr Kernels kernel_set(const char* name) {
   return {name, multiply, attend,   quantize,  inverse_rms, normalize, gate,
-          softcap, turn,  hadamard, store_key, store_value, top,       read};
+          softcap, rope,  hadamard, store_key, store_value, top,       read};
 }
 
 }  // namespace

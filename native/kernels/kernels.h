@@ -9,7 +9,7 @@ namespace edgespec {
 constexpr int kBlock = 32;        // inputs that share a scale
 constexpr int kPanel = 32;        // output channels that are packed side by side
 constexpr int kPage = 64;         // cache slots that are allocated together
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 constexpr int kMaxQueries = 16;   // queries that share one sweep over a head's cache
 constexpr int kMaxTop = 32;
 
@@ -58,12 +58,12 @@ struct Query {
   int depth;
 };
 
-// A key bias turns with its slot's position, so its share of a score is a sum of terms: each a
+// A key bias rotates with its slot's position, so its share of a score is a sum of terms: each a
 // factor of the query's, times a cosine or a sine of that position.
 struct KeyBias {
   int terms;
   const int* columns;    // [terms], in a row of `angles`
-  const float* factors;  // [queries][kMaxHeadDim]
+  const float* factors;  // [queries][terms]
   const int* positions;  // [slots], to the end of the last page
   const float* angles;   // [positions][width]
   int width;
@@ -95,7 +95,7 @@ struct Kernels {
   // out = activation(gate) * up, over one panel's width.
   void (*gate)(const float* gate, const float* up, bool gelu, float* out);
   void (*softcap)(float* x, int n, float cap);  // n is a multiple of 16
-  void (*turn)(float* head, const float* cosines, const float* sines, int pairs);
+  void (*rope)(float* head, const float* cosines, const float* sines, int pairs);
   // An orthogonal rotation that spreads outliers, and is its own inverse.
   void (*hadamard)(float* head, int head_dim);
   void (*store_key)(const float* head, int head_dim, int bits, uint8_t* page, int slot);

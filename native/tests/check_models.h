@@ -15,39 +15,48 @@ struct Heads {
   int queries, keys, size;
 };
 
+struct Cached {
+  int window, rope, key_bits, value_bits;
+};
+
+inline LayerShape small_layer(Heads heads, Cached cached, int intermediate = 96) {
+  return {{heads.queries, heads.keys, heads.size, 0.125f, 0, cached.window, cached.rope,
+           cached.key_bits, cached.value_bits},
+          {intermediate}};
+}
+
 // The matrices take their bits from the list in turn.
-inline Shape small_shape(Heads heads, std::vector<LayerShape> layers, std::vector<int> bits,
-                         bool tied) {
+inline Shape small_shape(Heads heads, std::vector<Cached> layers, std::vector<int> bits, bool tied) {
   Shape shape;
-  shape.hidden = 64, shape.ffn = 96, shape.vocabulary = 139, shape.context = 256;
-  shape.heads = heads.queries, shape.kv_heads = heads.keys, shape.head_dim = heads.size;
-  shape.norm_epsilon = 1e-5f, shape.attention_scale = 0.125f;
-  shape.layers = std::move(layers);
-  shape.rotaries = {{{}, 1}, {{1, 0.25f, 0.01f}, 1.25f}};  // the second turns part of a head
-  for (float frequency = 1; int(shape.rotaries[0].frequencies.size()) < heads.size / 2;
+  shape.hidden = 64, shape.vocabulary = 139, shape.context = 512, shape.norm_epsilon = 1e-5f;
+  for (Cached layer : layers) shape.layers.push_back(small_layer(heads, layer));
+  shape.ropes = {{{}, 1}, {{1, 0.25f, 0.01f}, 1.25f}};  // the second rotates part of a head
+  for (float frequency = 1; int(shape.ropes[0].frequencies.size()) < heads.size / 2;
        frequency *= 0.75f)
-    shape.rotaries[0].frequencies.push_back(frequency);
+    shape.ropes[0].frequencies.push_back(frequency);
   size_t turn = 0;
   for (const TensorSize& size : matrix_sizes(shape, tied))
-    shape.matrix_bits[size.name] = bits[turn++ % bits.size()];
+    shape.formats[size.name] = format_of(bits[turn++ % bits.size()]);
   return shape;
 }
 
 inline std::vector<CheckModel> check_models() {
   Shape capped = small_shape({1, 1, 96}, {{40, 1, 4, 8}, {0, -1, 16, 4}}, {4, 8, 16}, true);
-  capped.gelu = true, capped.embedding_scale = 8;
-  capped.attention_softcap = 2, capped.logit_softcap = 5;
+  capped.embedding_scale = 8, capped.logit_softcap = 5;
+  for (LayerShape& layer : capped.layers) layer.ffn.gelu = true, layer.mixer.softcap = 2;
   Shape wide = small_shape({2, 1, 16}, {{0, 0, 8, 16}}, {8, 4, 4}, false);
   wide.hidden = 160;  // wide enough for threads to share the quantising of a prompt
   Shape biased = small_shape({4, 2, 24}, {{0, 0, 8, 8}, {70, 1, 4, 4}}, {8}, false);
   for (LayerShape& layer : biased.layers)
-    for (int i = 0; i < 2 * 24; ++i) layer.key_bias.push_back(i % 5 == 1 ? float(i - 20) : 0);
+    for (int i = 0; i < 2 * 24; ++i) layer.mixer.key_bias.push_back(i % 5 == 1 ? float(i - 20) : 0);
+  Shape uneven = small_shape({2, 2, 16}, {{0, 0, 16, 8}, {}}, {4, 8}, true);
+  uneven.layers[1] = small_layer({1, 1, kMaxHeadDim}, {0, 0, 8, 4}, 32);
   return {
       {"4-bit", small_shape({2, 1, 64}, {{0, 0, 16, 16}, {0, 0, 4, 4}}, {4}, true), {}},
       {"8-bit", biased, {true}},
       {"16-bit", small_shape({2, 2, 16}, {{0, 0, 4, 4}, {9, 0, 16, 16}}, {16}, false), {true, true}},
       {"capped", capped, {false, true}},
-      {"largest head", small_shape({1, 1, 256}, {{0, 0, 8, 4}}, {4, 8}, true), {}},
+      {"uneven layers", uneven, {}},
       {"extreme codes", wide, {false, false, true}},
   };
 }

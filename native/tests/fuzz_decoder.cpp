@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <limits>
+#include <optional>
 #include <stdexcept>
 
 #include "../dispatch.h"
@@ -50,32 +51,43 @@ class Input {
   FuzzedDataProvider data_;
 };
 
+LayerShape fuzzed_layer(Input& input, int size) {
+  const int heads = 32 / std::min(size & -size, 32);
+  AttentionShape a;
+  a.head_dim = input.usually(size);
+  a.heads = input.usually(heads);
+  a.kv_heads = input.usually(input.between(0, 1) ? heads : 1);
+  a.scale = input.real(0.125f), a.softcap = input.real(0);
+  a.window = input.usually(input.between(0, 150));
+  a.rope = input.usually(input.between(-1, 0));
+  a.key_bits = input.bits(), a.value_bits = input.bits();
+  if (a.rope >= 0 && input.between(0, 1))
+    a.key_bias = input.reals(std::clamp(a.kv_heads, 0, 8) * std::clamp(a.head_dim, 0, kMaxHeadDim));
+  return {a, {input.usually(32 * input.between(1, 2)), input.between(0, 1) == 1}};
+}
+
 Shape fuzzed_shape(Input& input) {
   Shape shape;
   shape.hidden = input.usually(32 * input.between(1, 2));
-  shape.ffn = input.usually(32 * input.between(1, 2));
-  const int size = input.between(1, kMaxHeadDim), heads = 32 / std::min(size & -size, 32);
-  shape.head_dim = input.usually(size);
-  shape.heads = input.usually(heads);
-  shape.kv_heads = input.usually(input.between(0, 1) ? heads : 1);
   shape.vocabulary = input.usually(input.between(1, 70));
   shape.context = input.usually(300 - input.between(0, 255));
   shape.norm_epsilon = input.real(1e-5f);
-  shape.attention_scale = input.real(0.125f);
   shape.embedding_scale = input.real(1);
-  shape.attention_softcap = input.real(0);
   shape.logit_softcap = input.real(0);
+  shape.salient_share = input.between(0, 7) == 7 ? input.real(0.5f) : 0;
   shape.adapter_rank = input.usually(32 * input.between(0, 1));
-  shape.gelu = input.between(0, 1);
-  shape.rotaries = {{input.reals(input.between(0, size / 2 + 1)), input.real(1)}};
+  const int size = input.between(1, kMaxHeadDim);
+  shape.ropes = {{input.reals(input.between(0, size / 2 + 1)), input.real(1)}};
   for (int i = input.rarely() ? 0 : input.between(1, 2); i > 0; --i)
-    shape.layers.push_back({input.usually(input.between(0, 150)),
-                            input.usually(input.between(-1, 0)), input.bits(), input.bits()});
-  for (LayerShape& layer : shape.layers)
-    if (layer.rotary >= 0 && input.between(0, 1))
-      layer.key_bias = input.reals(std::clamp(shape.kv_heads, 0, 8) * std::clamp(shape.head_dim, 0, 256));
+    shape.layers.push_back(fuzzed_layer(input, i == 1 ? size : input.between(size, kMaxHeadDim)));
   return shape;
 }
+
+// A sequence, and the parents of its pending nodes.
+struct Tracked {
+  Sequence sequence;
+  std::vector<int> parents = {};
+};
 
 class Calls {
  public:
@@ -83,24 +95,31 @@ class Calls {
       : input_(input),
         kernels_(kernels),
         shape_(shape),
-        decoder_(std::make_shared<Pool>(input.rarely() ? input.between(0, 3) : 1), kernels, shape) {
-    if (input.between(0, 1)) fill(decoder_, shape, {}, Random(1));
+        engine_(shape, kernels, input.rarely() ? input.between(0, 3) : 1) {
+    for (auto& each : sequences_) each.emplace(Tracked{engine_.sequence()});
+    if (input.between(0, 1)) fill(*engine_.model, *engine_.pool, {}, Random(1));
   }
 
   void make_one() {
-    switch (input_.between(0, 9)) {
+    Tracked& one = any();
+    switch (input_.between(0, 13)) {
       case 0: return set_rows();
       case 1: return set_vector();
-      case 2: return trim_head();
-      case 3: return truncate();
-      case 4: return top(input_.reals(input_.between(1, 200)));
-      case 5:
-      case 6: return commit();
+      case 2: return engine_.model->trim_head(tokens(input_.between(0, 40)));
+      case 3: return extend_head(one.sequence);
+      case 4: return truncate(one);
+      case 5: return top(input_.reals(input_.between(1, 200)));
+      case 6: return void(sequences_[input_.between(0, 2)].emplace(Tracked{one.sequence.fork()}));
+      case 7: return one.sequence.end_prompt(), one.parents.clear();
+      case 8:
+      case 9: return commit(one);
       default: return forward();
     }
   }
 
  private:
+  Tracked& any() { return *sequences_[input_.between(0, 2)]; }
+
   TensorSize pick(const std::vector<TensorSize>& sizes) {
     TensorSize size = sizes[input_.between(0, int(sizes.size()) - 1)];
     if (input_.rarely()) size.name += "?";
@@ -111,10 +130,10 @@ class Calls {
   void set_rows() {
     TensorSize size = pick(matrix_sizes(shape_, false));
     size.rows = input_.between(0, std::min(size.rows + 1, 70));
-    const auto bits = shape_.matrix_bits.find(size.name);
+    const auto format = shape_.formats.find(size.name);
     Random random(input_.between(0, 255));
-    StoredRows rows =
-        random_rows(random, size, bits == shape_.matrix_bits.end() ? 4 : bits->second, true);
+    const int bits = format == shape_.formats.end() ? 4 : format_named(format->second).bits;
+    StoredRows rows = random_rows(random, size, bits, true);
     // An exponent of all ones makes float16 infinities and NaN.
     if (input_.between(0, 1)) {
       for (uint16_t& scale : rows.scales) scale = (scale & 0x8001) | 0x7c00;
@@ -122,13 +141,13 @@ class Calls {
         for (uint8_t& byte : rows.values) byte |= 0x7c;
     }
     if (input_.rarely()) rows.scales.push_back(0);
-    rows.load(decoder_, size.name, input_.usually(kPanel * input_.between(-3, 3)));
+    rows.load(*engine_.model, *engine_.pool, size.name, input_.usually(kPanel * input_.between(-3, 3)));
   }
 
   void set_vector() {
     const TensorSize size = pick(vector_sizes(shape_, true, true));
     const std::vector<float> values = input_.reals(size.columns);
-    decoder_.weights().set_vector(size.name, values.data(), values.size());
+    engine_.model->weights.set_vector(size.name, values.data(), values.size());
   }
 
   std::vector<int> tokens(int count) {
@@ -138,50 +157,71 @@ class Calls {
     return ids;
   }
 
-  void trim_head() {
+  void extend_head(Sequence& sequence) {
     const int keep = input_.usually(input_.between(-2, 40));
-    decoder_.weights().trim_head(keep, tokens(input_.between(0, 40)));
+    sequence.extend_head(keep, tokens(input_.between(0, 40)));
   }
 
   std::vector<uint8_t> fuzzed_steps(int rows) {
     const int kinds = input_.usually(input_.between(kSkip, kCarry)) & 7;
     Random random(input_.between(0, 255));
-    std::vector<uint8_t> steps(rows * decoder_.sublayers());
+    std::vector<uint8_t> steps(rows * engine_.model->sublayers.size());
     for (uint8_t& step : steps) step = uint8_t(kinds == kSkip ? kSkip * random.below(2) : random.below(kinds + 1));
     return steps;
   }
 
-  void forward() {
-    const int rows = input_.between(0, Decoder::kMaxRows + 1), first = int(parents_.size());
-    std::vector<int> parents(rows + input_.rarely());
+  struct Arrays {
+    Tracked* owner;
+    std::vector<float> logits, stream, tapped;
+    std::vector<uint8_t> steps;
+  };
+
+  Segment fuzzed_segment(Arrays& arrays) {
+    Tracked& one = *(arrays.owner = &any());
+    const int rows = input_.between(0, 140), first = int(one.parents.size());
+    std::vector<int> parents(rows + input_.rarely()), taps(input_.between(0, 1));
     const bool branching = input_.between(0, 1);
     for (int i = 0; i < int(parents.size()); ++i)
       parents[i] = branching ? input_.usually(input_.between(-1, first + i - 1)) : first + i - 1;
+    for (int& layer : taps) layer = input_.between(-1, 2);
     const int outputs = input_.usually(input_.between(0, rows));
-    std::vector<float> logits(size_t(std::clamp(outputs, 0, rows)) * decoder_.weights().head().rows);
-    const std::vector<uint8_t> steps = input_.between(0, 1) ? fuzzed_steps(rows) : std::vector<uint8_t>();
-    std::vector<float> stream = input_.reals(input_.between(0, 3) ? 0 : rows * shape_.hidden);
-    decoder_.forward(tokens(rows), parents, outputs, logits.data(),
-                     {steps.empty() ? nullptr : steps.data(), stream.empty() ? nullptr : stream.data()});
-    parents_.insert(parents_.end(), parents.begin(), parents.end());
-    if (!logits.empty()) top(logits);
+    arrays.logits.resize(size_t(std::clamp(outputs, 0, rows)) * one.sequence.head_rows());
+    arrays.tapped.resize(taps.size() * rows * shape_.hidden);
+    if (input_.between(0, 1)) arrays.steps = fuzzed_steps(rows);
+    arrays.stream = input_.reals(input_.between(0, 3) ? 0 : rows * shape_.hidden);
+    return {&one.sequence, tokens(rows), parents, outputs, arrays.logits.data(),
+            arrays.steps.empty() ? nullptr : arrays.steps.data(),
+            arrays.stream.empty() ? nullptr : arrays.stream.data(), taps, arrays.tapped.data()};
   }
 
-  void commit() {
+  void forward() {
+    std::vector<Arrays> arrays(input_.between(1, 2));
+    std::vector<Segment> segments;
+    for (Arrays& each : arrays) segments.push_back(fuzzed_segment(each));
+    engine_.batch.forward(segments);
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      std::vector<int>& parents = arrays[i].owner->parents;
+      parents.insert(parents.end(), segments[i].parents.begin(), segments[i].parents.end());
+      if (!arrays[i].logits.empty()) top(arrays[i].logits);
+    }
+  }
+
+  void commit(Tracked& one) {
     std::vector<int> path;
-    const int last = int(parents_.size()) - 1;
-    for (int node = last - input_.between(0, last + 1); node >= 0; node = parents_[node])
+    const int last = int(one.parents.size()) - 1;
+    for (int node = last - input_.between(0, last + 1); node >= 0; node = one.parents[node])
       path.insert(path.begin(), node);
     if (input_.rarely()) path.push_back(input_.usually(0));
-    decoder_.commit(path);
-    parents_.clear();
+    one.sequence.commit(*engine_.pool, path);
+    one.parents.clear();
   }
 
-  void truncate() {
+  void truncate(Tracked& one) {
     const int length = input_.usually(input_.between(-1, 300));
-    if (decoder_.truncate(length) > length) std::abort();
-    parents_.clear();
-    decoder_.kv_bytes();
+    if (one.sequence.truncate(length) > length) std::abort();
+    one.parents.clear();
+    if (one.sequence.kv_bytes() > engine_.pages->bytes_in_use()) std::abort();
+    if (one.sequence.bytes_beyond(any().sequence) > engine_.pages->bytes_in_use()) std::abort();
   }
 
   // The binding checks k, so it is always in range here.
@@ -197,8 +237,8 @@ class Calls {
   Input& input_;
   const Kernels& kernels_;
   const Shape& shape_;
-  Decoder decoder_;
-  std::vector<int> parents_;  // of each pending node
+  Engine engine_;
+  std::optional<Tracked> sequences_[3];
 };
 
 void run(Input& input) {
@@ -208,14 +248,15 @@ void run(Input& input) {
   Shape shape = fuzzed_shape(input);
   shape.check();
   // A huge shape that is valid would only run the fuzzer out of time.
-  if (std::max({shape.hidden, shape.ffn, shape.vocabulary, shape.heads * shape.head_dim,
-                shape.adapter_rank}) > kMaxWidth)
-    return;
+  if (std::max({shape.hidden, shape.vocabulary, shape.adapter_rank}) > kMaxWidth) return;
+  for (const auto& [a, dense] : shape.layers)
+    if (std::max(a.heads * a.head_dim, dense.intermediate) > kMaxWidth) return;
   for (const TensorSize& size : matrix_sizes(shape, input.between(0, 1)))
-    if (!input.rarely()) shape.matrix_bits[size.name] = input.bits();
+    if (!input.rarely()) shape.formats[size.name] = input.rarely() ? "?" : format_of(input.bits());
   for (size_t sublayer = 0; shape.adapter_rank && sublayer < 2 * shape.layers.size(); ++sublayer)
     for (const char* part : {".in", ".out"})
-      if (!input.rarely()) shape.matrix_bits["adapters." + std::to_string(sublayer) + part] = input.bits();
+      if (!input.rarely())
+        shape.formats["adapters." + std::to_string(sublayer) + part] = format_of(input.bits());
   Calls calls(input, kernels, shape);
   for (int i = 0; i < kMaxCalls && !input.spent(); ++i) attempt([&] { calls.make_one(); });
 }

@@ -27,18 +27,18 @@ bool same_bits(const float* a, const float* b, size_t n) {
 class Reference {
  public:
   explicit Reference(const CheckModel& model)
-      : decoder_(std::make_shared<Pool>(1), *supported_kernels().front(), model.shape) {
-    fill(decoder_, model.shape, model.extras, Random(1));
+      : engine_(model.shape, *supported_kernels().front(), 1), sequence_(engine_.sequence()) {
+    fill(*engine_.model, *engine_.pool, model.extras, Random(1));
   }
 
   const Logits& after(const Tokens& text) {
     Logits& logits = known_[text];
     if (!logits.empty()) return logits;
-    logits.resize(decoder_.weights().head().rows);
+    logits.resize(sequence_.head_rows());
     const auto fork = std::mismatch(text.begin(), text.end() - 1, fed_.begin(), fed_.end()).first;
-    for (size_t i = decoder_.truncate(int(fork - text.begin())); i < text.size(); ++i) {
-      decoder_.forward({text[i]}, {-1}, 1, logits.data());
-      decoder_.commit({0});
+    for (size_t i = sequence_.truncate(int(fork - text.begin())); i < text.size(); ++i) {
+      engine_.batch.forward({{&sequence_, {text[i]}, {-1}, 1, logits.data()}});
+      sequence_.commit(*engine_.pool, {0});
     }
     fed_ = text;
     for (float logit : logits) expect(std::isfinite(logit), "a logit is not finite");
@@ -57,7 +57,8 @@ class Reference {
   }
 
  private:
-  Decoder decoder_;
+  Engine engine_;
+  Sequence sequence_;
   Tokens fed_;
   std::map<Tokens, Logits> known_;
 };
@@ -79,108 +80,162 @@ void check_top(const Kernels& kernels, const Logits& logits, int k) {
   expect(std::fabs(logprobs[0] + std::log(sum)) < tolerance, "top's log-probability is wrong");
 }
 
-// One decoder's way through a text, checked against the reference at every output.
+// A sequence, and the text that it should hold.
+struct Conversation {
+  Sequence sequence;
+  Tokens text = {}, added_head = {};
+  Tokens parents = {};
+  std::vector<Tokens> texts = {};  // of each pending node
+};
+
+struct Nodes {
+  Conversation* of;
+  Tokens parents;
+  int outputs;
+};
+
+Tokens chain_of(int rows) {
+  Tokens parents(rows);
+  std::iota(parents.begin(), parents.end(), -1);
+  return parents;
+}
+
+// One engine's way through a text, checked against the reference at every output.
 class Trial {
  public:
   Trial(const CheckModel& model, const Kernels& kernels, int threads, Reference& reference)
-      : decoder_(std::make_shared<Pool>(threads), kernels, model.shape),
+      : engine_(model.shape, kernels, threads),
         kernels_(kernels),
         reference_(reference),
-        vocabulary_(model.shape.vocabulary) {
-    fill(decoder_, model.shape, model.extras, Random(1));
+        vocabulary_(model.shape.vocabulary),
+        main_{engine_.sequence()} {
+    fill(*engine_.model, *engine_.pool, model.extras, Random(1));
   }
 
   // The trees straddle positions 128 and 192, where the precise window moves.
-  void run() {
+  void run(bool in_company) {
     for (int i = 0; i < 3; ++i) chain("one token", 1, 1);
     for (int rows = 2; rows <= 9; ++rows) chain("a chain", rows, rows);
-    chain("a prompt", Decoder::kMaxRows, 2);
+    chain("a prompt", 64, 2);
+    Conversation checkpoint = fork();
     chain("a prompt", 14, 0);
     tree();
-    chain("a prompt", 189 - decoder_.length(), 1);
+    chain("a prompt", 189 - main_.sequence.length(), 1);
     tree();
-    while (decoder_.length() < 198) chain("one token", 1, 1);
+    while (main_.sequence.length() < 198) chain("one token", 1, 1);
     truncate(195);
     truncate(150);
     trimmed_head();
     tops();
+    if (in_company) company(checkpoint);
   }
 
  private:
-  void forward(const char* what, const Tokens& parents, int outputs) {
-    Tokens tokens;
-    for (int parent : parents) {
-      tokens.push_back(random_.below(vocabulary_));
-      Tokens text = parent < 0 ? text_ : texts_[parent];
-      text.push_back(tokens.back());
-      texts_.push_back(std::move(text));
-      parents_.push_back(parent);
+  void forward(const char* what, const std::vector<Nodes>& batch) {
+    std::vector<Segment> segments;
+    std::vector<Logits> logits;
+    for (const auto& [of, parents, outputs] : batch) {
+      Tokens tokens;
+      for (int parent : parents) {
+        tokens.push_back(random_.below(vocabulary_));
+        Tokens text = parent < 0 ? of->text : of->texts[parent];
+        text.push_back(tokens.back());
+        of->texts.push_back(std::move(text));
+        of->parents.push_back(parent);
+      }
+      logits.emplace_back(outputs * of->sequence.head_rows());
+      segments.push_back({&of->sequence, tokens, parents, outputs, logits.back().data()});
     }
-    const size_t width = head_.empty() ? vocabulary_ : head_.size();
-    Logits logits(outputs * width);
-    decoder_.forward(tokens, parents, outputs, logits.data());
-    for (int row = 0; row < outputs; ++row) {
-      const Tokens& text = texts_[texts_.size() - outputs + row];
+    engine_.batch.forward(segments);
+    for (size_t i = 0; i < batch.size(); ++i) compare(what, batch[i], logits[i].data());
+  }
+
+  void compare(const char* what, const Nodes& nodes, const float* logits) {
+    Tokens head = head_;
+    head.insert(head.end(), nodes.of->added_head.begin(), nodes.of->added_head.end());
+    for (int row = 0; row < nodes.outputs; ++row) {
+      const Tokens& text = nodes.of->texts[nodes.of->texts.size() - nodes.outputs + row];
       const Logits& expected = reference_.after(text);
-      for (size_t i = 0; i < width; ++i)
-        if (!same_bits(&logits[row * width + i], &expected[head_.empty() ? i : head_[i]], 1))
+      for (int i = 0; i < nodes.of->sequence.head_rows(); ++i)
+        if (!same_bits(logits++, &expected[head_.empty() ? i : head[i]], 1))
           throw std::runtime_error(std::string("logits differ for ") + what + " at length " +
                                    std::to_string(text.size()));
     }
   }
 
-  void commit(int leaf) {
+  // Up to the latest node.
+  void commit(Conversation& c) {
     Tokens path;
-    for (int node = leaf; node >= 0; node = parents_[node]) path.insert(path.begin(), node);
-    decoder_.commit(path);
-    text_ = texts_[leaf];
-    texts_.clear();
-    parents_.clear();
+    for (int node = int(c.texts.size()) - 1; node >= 0; node = c.parents[node])
+      path.insert(path.begin(), node);
+    c.sequence.commit(*engine_.pool, path);
+    c.text = c.texts.back();
+    c.texts.clear();
+    c.parents.clear();
   }
 
+  Conversation fork() { return {main_.sequence.fork(), main_.text, main_.added_head}; }
+
   void chain(const char* what, int rows, int outputs) {
-    Tokens parents(rows);
-    std::iota(parents.begin(), parents.end(), -1);
-    forward(what, parents, outputs);
-    commit(rows - 1);
+    forward(what, {{&main_, chain_of(rows), outputs}});
+    commit(main_);
   }
 
   void tree() {
     // Node 0 stays a leaf, so that every entry of the committed path has to move.
-    forward("a tree", {-1, -1, 1}, 3);
+    forward("a tree", {{&main_, {-1, -1, 1}, 3}});
     for (int rows : {13, 1, 6}) {
       Tokens parents;
-      for (int node = int(texts_.size()); int(parents.size()) < rows; ++node)
+      for (int node = int(main_.texts.size()); int(parents.size()) < rows; ++node)
         parents.push_back(node - 1 - random_.below(std::min(node - 1, 5)));
-      forward("a tree", parents, rows);
+      forward("a tree", {{&main_, parents, rows}});
     }
-    commit(int(texts_.size()) - 1);
+    commit(main_);
     chain("a token after a tree", 1, 1);
   }
 
   void truncate(int length) {
-    const int reached = decoder_.truncate(length);
-    expect(reached <= length && reached == decoder_.length(), "truncate reports a wrong length");
-    text_.resize(reached);
+    const int reached = main_.sequence.truncate(length);
+    expect(reached <= length && reached == main_.sequence.length(), "truncate reports a wrong length");
+    main_.text.resize(reached);
     chain("a chain after truncate", 5, 5);
   }
 
+  Tokens random_tokens(int count) {
+    Tokens tokens(count);
+    for (int& token : tokens) token = random_.below(vocabulary_);
+    return tokens;
+  }
+
+  void extend_head(Conversation& c, int keep, int count) {
+    const Tokens tokens = random_tokens(count);
+    c.sequence.extend_head(keep, tokens);
+    c.added_head.resize(keep);
+    c.added_head.insert(c.added_head.end(), tokens.begin(), tokens.end());
+  }
+
   void trimmed_head() {
-    for (int keep : {0, 20}) {
-      Tokens tokens(37);
-      for (int& token : tokens) token = random_.below(vocabulary_);
-      decoder_.weights().trim_head(keep, tokens);
-      head_.resize(keep);
-      head_.insert(head_.end(), tokens.begin(), tokens.end());
-      chain("a trimmed head", 3, 3);
-    }
-    decoder_.weights().trim_head(0, {});
-    head_.clear();
+    engine_.model->trim_head(head_ = random_tokens(37));
+    chain("a trimmed head", 3, 3);
+    extend_head(main_, 0, 37);
+    chain("an extended head", 3, 3);
+    engine_.model->trim_head(head_ = {});
     chain("a restored head", 1, 1);
   }
 
+  // Forks write into pages that they shared, beside a prompt far deeper than the precise window.
+  void company(Conversation& resumed) {
+    Conversation fresh{engine_.sequence()}, twin = fork();
+    engine_.model->trim_head(head_ = random_tokens(40));
+    extend_head(twin, 20, 5);
+    forward("a batch", {{&main_, {-1, -1, 1}, 3}, {&fresh, chain_of(260), 70}, {&twin, chain_of(2), 2},
+                        {&resumed, chain_of(3), 1}});
+    for (Conversation* each : {&main_, &fresh, &twin, &resumed}) commit(*each);
+    forward("a second batch", {{&twin, {-1}, 1}, {&main_, {-1}, 1}, {&fresh, {-1}, 1}});
+  }
+
   void tops() {
-    Logits logits = reference_.after(text_);
+    Logits logits = reference_.after(main_.text);
     for (int k : {1, 5, kMaxTop}) check_top(kernels_, logits, k);
     for (float& logit : logits) logit = std::floor(logit);  // makes ties
     check_top(kernels_, logits, kMaxTop);
@@ -190,13 +245,13 @@ class Trial {
     check_top(kernels_, logits, 6);
   }
 
-  Decoder decoder_;
+  Engine engine_;
   const Kernels& kernels_;
   Reference& reference_;
   const int vocabulary_;
   Random random_{2};
-  Tokens text_, head_, parents_;
-  std::vector<Tokens> texts_;  // of each pending node
+  Conversation main_;
+  Tokens head_;
 };
 
 int check_all() {
@@ -208,7 +263,7 @@ int check_all() {
     for (const Kernels* set : sets) {
       for (int threads = 1; threads <= 3; ++threads) {
         try {
-          Trial(model, *set, threads, reference).run();
+          Trial(model, *set, threads, reference).run(threads == 2);
         } catch (const std::exception& fault) {
           std::printf("failed: %s, model \"%s\", %d threads: %s\n", set->name, model.name, threads,
                       fault.what());

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "../decoder.h"
+#include "../forward.h"
 
 namespace edgespec {
 
@@ -35,28 +35,31 @@ struct TensorSize {
 };
 
 inline std::vector<TensorSize> matrix_sizes(const Shape& shape, bool tied) {
-  const int hidden = shape.hidden, queries = shape.heads * shape.head_dim;
-  const int keys = shape.kv_heads * shape.head_dim;
+  const int hidden = shape.hidden;
   std::vector<TensorSize> sizes{{"embedding", shape.vocabulary, hidden}};
   if (!tied) sizes.push_back({"head", shape.vocabulary, hidden});
   for (size_t i = 0; i < shape.layers.size(); ++i) {
     const std::string at = "layers." + std::to_string(i) + ".";
+    const auto& [a, dense] = shape.layers[i];
+    const int queries = a.heads * a.head_dim, keys = a.kv_heads * a.head_dim, ffn = dense.intermediate;
     sizes.insert(sizes.end(), {{at + "q", queries, hidden}, {at + "k", keys, hidden},
                                {at + "v", keys, hidden}, {at + "o", hidden, queries},
-                               {at + "gate", shape.ffn, hidden}, {at + "up", shape.ffn, hidden},
-                               {at + "down", hidden, shape.ffn}});
+                               {at + "gate", ffn, hidden}, {at + "up", ffn, hidden},
+                               {at + "down", hidden, ffn}});
   }
   return sizes;
 }
 
 inline std::vector<TensorSize> vector_sizes(const Shape& shape, bool biases, bool extra_norms) {
-  const int hidden = shape.hidden, size = shape.head_dim, keys = shape.kv_heads * size;
+  const int hidden = shape.hidden;
   std::vector<TensorSize> sizes{{"norm", 1, hidden}};
   for (size_t i = 0; i < shape.layers.size(); ++i) {
     const std::string at = "layers." + std::to_string(i) + ".";
+    const AttentionShape& a = shape.layers[i].mixer;
+    const int size = a.head_dim, keys = a.kv_heads * size;
     sizes.insert(sizes.end(), {{at + "attention_norm", 1, hidden}, {at + "ffn_norm", 1, hidden}});
     if (biases)
-      sizes.insert(sizes.end(), {{at + "q_bias", 1, shape.heads * size}, {at + "k_bias", 1, keys},
+      sizes.insert(sizes.end(), {{at + "q_bias", 1, a.heads * size}, {at + "k_bias", 1, keys},
                                  {at + "v_bias", 1, keys}, {at + "o_bias", 1, hidden}});
     if (extra_norms)
       sizes.insert(sizes.end(), {{at + "q_norm", 1, size}, {at + "k_norm", 1, size},
@@ -71,9 +74,9 @@ struct StoredRows {
   std::vector<uint8_t> values;
   std::vector<uint16_t> scales;
 
-  void load(Decoder& decoder, const std::string& name, int first_row = 0) const {
-    decoder.weights().set_rows(decoder.pool(), name, first_row, values.data(), values.size(),
-                               scales.data(), scales.size());
+  void load(Model& model, Pool& pool, const std::string& name, int first_row = 0) const {
+    model.weights.set_rows(pool, name, first_row, values.data(), values.size(), scales.data(),
+                           scales.size());
   }
 };
 
@@ -101,17 +104,35 @@ struct Extras {
   bool biases = false, norms = false, extreme = false;
 };
 
-inline void fill(Decoder& decoder, const Shape& shape, const Extras& extras, Random random) {
-  for (const TensorSize& size : matrix_sizes(shape, !shape.matrix_bits.count("head")))
-    random_rows(random, size, shape.matrix_bits.at(size.name), extras.extreme)
-        .load(decoder, size.name);
+inline const char* format_of(int bits) { return bits == 4 ? "int4" : bits == 8 ? "int8" : "f16"; }
+
+inline void fill(Model& model, Pool& pool, const Extras& extras, Random random) {
+  const Shape& shape = model.shape;
+  for (const TensorSize& size : matrix_sizes(shape, !shape.formats.count("head")))
+    random_rows(random, size, format_named(shape.formats.at(size.name)).bits, extras.extreme)
+        .load(model, pool, size.name);
   for (const TensorSize& size : vector_sizes(shape, extras.biases, extras.norms)) {
     const float centre = size.name.find("bias") == std::string::npos ? 1 : 0;
     std::vector<float> values(size.columns, centre);
     if (!extras.extreme)
       for (float& value : values) value += random.within_one() / 2;
-    decoder.weights().set_vector(size.name, values.data(), values.size());
+    model.weights.set_vector(size.name, values.data(), values.size());
   }
 }
+
+// A model, and all that runs it.
+struct Engine {
+  Engine(const Shape& shape, const Kernels& kernels, int threads)
+      : pool(std::make_shared<Pool>(threads)),
+        model(std::make_shared<Model>(shape)),
+        batch(model, pool, kernels) {}
+
+  Sequence sequence() const { return {model, pages}; }
+
+  std::shared_ptr<Pool> pool;
+  std::shared_ptr<Model> model;
+  std::shared_ptr<PagePool> pages = std::make_shared<PagePool>();
+  Batch batch;
+};
 
 }  // namespace edgespec

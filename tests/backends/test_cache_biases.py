@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from scripted import make_guessing_cheap
+from scripted import make_speculation_cheap
 from tiny_models import edit_weights, quick_recipe, transformers_logits, write_tiny_checkpoint
 
 import edgespec
@@ -61,7 +61,7 @@ def test_a_large_bias_costs_no_precision(models, backend, kv):
 @pytest.mark.parametrize("kv", ["int8", "int4"])
 @pytest.mark.parametrize("early_exit", [None, "skipdecode:speedup=1.2"])
 def test_speculation_still_changes_no_token(models, kv, early_exit):
-    with make_guessing_cheap(edgespec.load(models[100][0], kv=kv)) as model:
+    with make_speculation_cheap(edgespec.load(models[100][0], kv=kv)) as model:
         settings = {"raw": True, "max_tokens": 150, "early_exit": early_exit}
         plain = model.generate(TOKENS[:100], speculate="off", **settings)
         fast = model.generate(TOKENS[:100], speculate="suffix,recycle", **settings)

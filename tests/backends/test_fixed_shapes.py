@@ -48,13 +48,13 @@ def test_no_size_is_left_free(bundle):
 
 
 def test_trees_of_any_size_are_padded_or_split(model, reference):
-    check_random_trees(model._parts.target.backend, reference.logits, 0.05)
+    check_random_trees(model.target, reference.logits, 0.05)
 
 
 def test_guesses_fit_the_largest_graph_and_the_context(model, reference):
     plain = reference.generate(TOKENS[:20], raw=True, max_tokens=70)
     script(model, TOKENS[:20], plain.tokens, 0.8)
-    backend, rows = model._parts.target.backend, []
+    backend, rows = model.target, []
     forward = backend.forward
     backend.forward = lambda tokens, *rest: rows.append(len(tokens)) or forward(tokens, *rest)
     result = model.generate(TOKENS[:20], raw=True, max_tokens=200, speculate="suffix,draft")

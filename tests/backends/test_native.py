@@ -14,6 +14,8 @@ import edgespec
 from edgespec.backends.choice import Hardware
 from edgespec.backends.native.extension import kernel_sets
 from edgespec.export.hf.checkpoint import open_checkpoint
+from edgespec.runtime.sequence import CachedSequence
+from edgespec.sources import Bundled
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = np.random.default_rng(0).integers(3, 320, 150).tolist()
@@ -42,16 +44,16 @@ def test_logits_have_the_same_bits_however_they_are_reached(tmp_path, monkeypatc
     for threads, kernels in enumerate(kernel_sets(), 2):
         monkeypatch.setenv("EDGESPEC_ISA", kernels)
         assert np.array_equal(logits_of(bundle.folder, threads=threads, kv=kv), expected)
-        backend = Hardware(threads=threads).open(bundle, bundle.manifest.target, 512, kv)
+        sequence = CachedSequence(Hardware(threads=threads).open(Bundled(bundle), kv=kv))
         for position in range(0, len(TOKENS), 5):
             alone, *chain = TOKENS[position : position + 5]
-            assert np.array_equal(backend.forward([alone], [-1], 1)[0], expected[position])
-            backend.commit([0])
+            assert np.array_equal(sequence.forward([alone], [-1], 1)[0], expected[position])
+            sequence.cache.commit([0])
             # Decoys lie before and between the true path's nodes.
             tokens = [9, chain[0], 8, chain[1], 7, chain[2], 6, chain[3]]
-            logits = backend.forward(tokens, [-1, -1, 0, 1, 1, 3, 4, 5], 8)
+            logits = sequence.forward(tokens, [-1, -1, 0, 1, 1, 3, 4, 5], 8)
             assert np.array_equal(logits[1::2], expected[position + 1 : position + 5])
-            backend.commit([1, 3, 5, 7])
+            sequence.cache.commit([1, 3, 5, 7])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

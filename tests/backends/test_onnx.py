@@ -13,7 +13,7 @@ from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.writing import write_manifest
 from edgespec.errors import EdgespecError
 from edgespec.export.hf.checkpoint import open_checkpoint
-from edgespec.export.model_writer import write_model
+from edgespec.export.model_writer import round_model, write_model
 
 CLOSE = {"atol": 2e-4, "rtol": 0}  # float32 sums in another order, on logits of about 10
 
@@ -117,7 +117,7 @@ def test_a_trimmed_head_gives_the_chosen_columns(checkpoint, tmp_path, graph):
     whole = tiny_models.write_bundle(checkpoint, tmp_path, "int4").manifest
     ids = [319, 4, 77, 0, 200]
     draft = write_model(
-        open_checkpoint(str(checkpoint)), tmp_path, "draft", "int4", trimmed_ids=ids
+        round_model(open_checkpoint(str(checkpoint)), "draft", "int4", trimmed_ids=ids), tmp_path
     )
     bundle = write_manifest(tmp_path, Manifest(whole.target, whole.text, draft))
     full, trimmed = (

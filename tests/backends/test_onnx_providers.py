@@ -8,9 +8,9 @@ import numpy as np
 import onnxruntime
 import pytest
 import tiny_models
-from backend_checks import TOKENS, assert_greedy, check_guessing
+from backend_checks import TOKENS, assert_greedy, check_speculation
 from safetensors.numpy import load_file, save_file
-from scripted import make_guessing_cheap
+from scripted import make_speculation_cheap
 from tiny_models import quick_recipe
 
 import edgespec
@@ -102,14 +102,14 @@ def test_generation_with_guesses_agrees_with_the_cpu(bundle, provider):
         edgespec.load(bundle.folder, provider=provider) as model,
         edgespec.load(bundle.folder, backend="onnx") as reference,
     ):
-        check_guessing(model, reference, NEAR_TIE, max_tokens=24)
+        check_speculation(model, reference, NEAR_TIE, max_tokens=24)
 
 
 @pytest.mark.parametrize("on_provider", ["provider", "draft_provider"])
 def test_target_and_draft_may_differ_in_provider(drafted_bundle, tiny, provider, on_provider):
     providers = {"provider": "cpu", "draft_provider": "cpu", on_provider: provider}
-    with make_guessing_cheap(edgespec.load(drafted_bundle, **providers)) as model:
-        backends = model._parts.target.backend, model._parts.draft.backend
+    with make_speculation_cheap(edgespec.load(drafted_bundle, **providers)) as model:
+        backends = model.target, model.speculation.draft.backend
         assert [b.name for b in backends] == [
             "onnx" if p == provider else "native" for p in providers.values()
         ]
@@ -151,5 +151,5 @@ def test_an_npu_provider_runs_the_fixed_graphs(provider, tiny_source, tmp_path):
     recipe = quick_recipe(tiny_source, fixed_rows=(1, 8), fixed_context=64)
     folder = export_bundle(recipe, tmp_path / "fixed").folder
     with edgespec.load(folder, provider=provider) as model, edgespec.load(folder) as reference:
-        assert (model._parts.target.backend.graph, model.context) == ("fixed", 64)
-        check_guessing(model, reference, NEAR_TIE, max_tokens=24)
+        assert (model.target.graph, model.context) == ("fixed", 64)
+        check_speculation(model, reference, NEAR_TIE, max_tokens=24)

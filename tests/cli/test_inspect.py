@@ -13,7 +13,9 @@ from edgespec.bundle.writing import write_manifest
 from edgespec.cli.inspect import inspect
 from edgespec.errors import EdgespecError
 from edgespec.export.hf.checkpoint import open_checkpoint
-from edgespec.export.model_writer import copy_licences, copy_text, write_model
+from edgespec.export.model_writer import copy_licences, copy_text, round_model, write_model
+from edgespec.runtime.sequence import CachedSequence
+from edgespec.sources import Bundled
 
 LAYER_WEIGHTS = 64 * (64 + 32 + 32 + 64 + 3 * 96)
 NORM_BYTES = 5 * 64 * 4
@@ -30,13 +32,15 @@ def bundle(tmp_path):
     checkpoint = open_checkpoint(str(write_tiny_checkpoint(tmp_path / "tiny")))
     folder = tmp_path / "bundle"
     folder.mkdir()
-    target = write_model(checkpoint, folder, "target", "int4", precisions={"head": "int8"})
+    target = write_model(
+        round_model(checkpoint, "target", "int4", precisions={"head": "int8"}), folder
+    )
     copy_licences(checkpoint, folder, "target")
     (folder / "tables.bin").touch()
     manifest = Manifest(
         dataclasses.replace(target, source="[/b]tiny\x1b", kv_bits=((16, 8), (8, 4))),
         copy_text(checkpoint, folder),
-        write_model(checkpoint, folder, "draft", "f16", trimmed_ids=range(100)),
+        write_model(round_model(checkpoint, "draft", "f16", trimmed_ids=range(100)), folder),
         Speculation("tables.bin", 0.625),
         settings={"effort": "quick"},
     )
@@ -57,12 +61,12 @@ def test_json_counts_the_bytes_that_a_token_reads(bundle):
 @pytest.mark.parametrize("name", ["native", "onnx"])
 def test_kv_bytes_are_what_the_backend_uses(bundle, name):
     stated = json.loads(run(bundle, "--json").stdout)["target"]["kv_bytes_a_token"][name]
-    opened, used = Hardware(name, threads=1).open(bundle, bundle.manifest.target, 512), []
+    opened, used = Hardware(name, threads=1).open(Bundled(bundle)), []
     with contextlib.closing(opened) as backend:
+        sequence = CachedSequence(backend)
         for _ in range(7):  # well past the tokens that a 4-bit cache keeps precise
-            backend.forward(range(64), range(-1, 63), 1)
-            backend.commit(range(64))
-            used.append(backend.kv_bytes)
+            sequence.append(range(64), 1)
+            used.append(sequence.cache.kv_bytes)
     assert used[-1] - used[-2] == 64 * stated
 
 

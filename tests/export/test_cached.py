@@ -15,7 +15,7 @@ import edgespec
 from edgespec.errors import EdgespecError
 from edgespec.export.pipeline import export_bundle
 from edgespec.export.recipe import Recipe
-from edgespec.loading import Loading, load_parts
+from edgespec.loading import Loading
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +44,7 @@ def hub(tmp_path, monkeypatch):
 def load(*sources):
     """The model's answer, and the stages that loading it went through."""
     stages = set()
-    with edgespec.Model(load_parts(Loading(*sources), lambda stage, _: stages.add(stage))) as model:
+    with Loading(*sources).open(lambda stage, _: stages.add(stage)) as model:
         return model.generate("Hi", max_tokens=12).tokens, stages
 
 

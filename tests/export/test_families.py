@@ -9,7 +9,7 @@ import tiny_models
 from edgespec.backends.onnx.backend import OnnxBackend
 from edgespec.bundle.reading import read_tensor
 from edgespec.export.hf.checkpoint import open_checkpoint
-from edgespec.export.model_writer import write_model
+from edgespec.export.model_writer import round_model, write_model
 from edgespec.quant.grid import Quantized, dequantize
 
 TOKENS = np.random.default_rng(0).integers(0, 320, 6 * tiny_models.WINDOW).tolist()
@@ -92,7 +92,7 @@ def test_integer_graphs_compute_with_the_stored_values(family, precision, tmp_pa
             values, scales = read_tensor(bundle, target, name, rows)
             return values if scales is None else dequantize(Quantized(values, scales))
 
-    floats = write_model(Dequantized(), bundle.folder, "draft", "f16")
+    floats = write_model(round_model(Dequantized(), "draft", "f16"), bundle.folder)
     expected = onnx_logits(bundle, "plain", model=floats)
     # The reference rounds weights to 2^-11. The fused graph rounds activations to about 2^-8.
     for graph, tolerance in (("plain", 10 * 2**-11), ("fused", 10 * 2**-8)):

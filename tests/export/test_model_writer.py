@@ -11,7 +11,13 @@ from edgespec.bundle.writing import write_manifest
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export import weight_file
 from edgespec.export.hf.checkpoint import open_checkpoint
-from edgespec.export.model_writer import check_same_tokens, copy_licences, copy_text, write_model
+from edgespec.export.model_writer import (
+    check_same_tokens,
+    copy_licences,
+    copy_text,
+    round_model,
+    write_model,
+)
 from edgespec.quant import grid
 
 
@@ -42,7 +48,9 @@ def test_the_hook_decides_integer_values_and_progress_adds_up(tmp_path, monkeypa
 
     overrides = {"layers.0.v": "int8", "layers.1.o": "f16"}
     model = write_model(
-        checkpoint, folder, "target", "int4", lambda *r: reports.append(r), negated, overrides
+        round_model(checkpoint, "target", "int4", negated, overrides),
+        folder,
+        lambda *r: reports.append(r),
     )
     copy_licences(checkpoint, folder, "target")
     bundle = write_manifest(folder, Manifest(model, copy_text(checkpoint, folder)))
@@ -73,7 +81,7 @@ def test_the_hook_decides_integer_values_and_progress_adds_up(tmp_path, monkeypa
 )
 def test_bad_options_are_refused_before_writing(options, tmp_path):
     with pytest.raises(UsageError):
-        write_model(tiny(tmp_path), tmp_path, "draft", "int4", **options)
+        write_model(round_model(tiny(tmp_path), "draft", "int4", **options), tmp_path)
     assert not (tmp_path / "draft.data").exists()
 
 
@@ -84,7 +92,7 @@ def test_a_weight_too_large_to_store_is_named(precision, tmp_path):
     weights["lm_head.weight"][7, 7] = -1e9
     save_file(weights, path)
     with pytest.raises(EdgespecError, match=r"head: a weight of 1e\+09"):
-        write_model(open_checkpoint(str(tmp_path)), tmp_path, "target", precision)
+        write_model(round_model(open_checkpoint(str(tmp_path)), "target", precision), tmp_path)
 
 
 def test_a_draft_needs_the_same_ids_but_not_the_same_padding(tmp_path):

@@ -12,7 +12,7 @@ import edgespec
 from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.writing import write_manifest
 from edgespec.export.hf.checkpoint import open_checkpoint
-from edgespec.export.model_writer import copy_text, write_model
+from edgespec.export.model_writer import copy_text, round_model, write_model
 from edgespec.export.pipeline import open_source
 from edgespec.gguf.convert.model import write_gguf
 from edgespec.gguf.header import read_header
@@ -74,5 +74,5 @@ def damaged(whole, end, fields, chance):
 
 def imported(path, folder):
     checkpoint = open_source(str(path))
-    target = write_model(checkpoint, folder, "target", "int4")
+    target = write_model(round_model(checkpoint, "target", "int4"), folder)
     return write_manifest(folder, Manifest(target, copy_text(checkpoint, folder))).folder

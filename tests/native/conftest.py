@@ -24,15 +24,15 @@ def run(*command: str | Path) -> str:
 
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
-    def build_check(compiler: str, *options: str, needs: tuple[str, ...] = ()) -> Path:
+    def build_check(compiler: str, *options: str, needs=(), target="kernel_check") -> Path:
         for tool in ("cmake", "ninja", compiler, *needs):
             if not shutil.which(tool):
                 pytest.skip(f"{tool} is not installed")
         folder = tmp_path_factory.mktemp("native")
         settings = ["-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_CXX_COMPILER={compiler}", *options]
         run("cmake", "-S", NATIVE, "-B", folder, "-G", "Ninja", *settings)
-        run("cmake", "--build", folder)
-        return folder / "kernel_check"
+        run("cmake", "--build", folder, "--target", target)
+        return folder / target
 
     return build_check
 

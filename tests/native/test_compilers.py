@@ -1,4 +1,6 @@
-"""The C++ core builds with the compilers of the other platforms."""
+"""The C++ core builds with the compilers of the other platforms, and under sanitizers."""
+
+import subprocess
 
 
 def test_clang_gives_the_same_bits(build, check, host):
@@ -8,3 +10,9 @@ def test_clang_gives_the_same_bits(build, check, host):
 def test_mingw_builds_a_windows_program(build):
     program = build("x86_64-w64-mingw32-g++-posix", "-DCMAKE_SYSTEM_NAME=Windows")
     assert program.with_suffix(".exe").read_bytes().startswith(b"MZ")
+
+
+def test_the_pools_have_no_race_under_thread_sanitizer(build):
+    program = build("c++", target="pool_check")
+    done = subprocess.run([program], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr

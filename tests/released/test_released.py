@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from scripted import make_guessing_cheap
+from scripted import make_speculation_cheap
 
 import edgespec
 from edgespec.bundle.ownership import foreign_files
@@ -25,7 +25,7 @@ def test_it_opens_whole_and_gives_the_same_answer(released, backend):
     expected = json.loads((released / "answers.json").read_text())
     assert verify_hashes(open_bundle(released / "bundle")) == []
     assert not list(foreign_files(released / "bundle"))
-    with make_guessing_cheap(edgespec.load(released / "bundle", backend=backend)) as model:
+    with make_speculation_cheap(edgespec.load(released / "bundle", backend=backend)) as model:
         result = model.generate(
             expected["prompt"], max_tokens=len(expected["tokens"]), speculate="draft"
         )
@@ -38,7 +38,7 @@ def test_a_gguf_export_opens_whole_and_gives_the_same_answer(tmp_path):
     shutil.unpack_archive(HERE / "gguf-v1.zip", tmp_path)
     expected = json.loads((tmp_path / "answers.json").read_text())
     assert not list(foreign_files(tmp_path / "gguf"))
-    with make_guessing_cheap(edgespec.load(tmp_path / "gguf")) as model:
+    with make_speculation_cheap(edgespec.load(tmp_path / "gguf")) as model:
         result = model.generate(
             expected["prompt"], max_tokens=len(expected["tokens"]), speculate="draft"
         )
@@ -49,5 +49,5 @@ def test_a_gguf_export_opens_whole_and_gives_the_same_answer(tmp_path):
 def test_an_old_graph_that_rounds_keys_with_their_bias_is_not_used(tmp_path):
     shutil.unpack_archive(HERE / "bundle-v2.zip", tmp_path)
     with edgespec.load(tmp_path / "bundle", backend="onnx") as model:
-        assert model._parts.target.backend.graph == "fused"
+        assert model.target.graph == "fused"
         assert model.generate("Hi", max_tokens=4, early_exit="lora-drop").tokens

@@ -1,10 +1,12 @@
 """Ctrl-C, signal handlers and forks. Each runs in a process of its own, which a hang would end."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
+COUNT = os.environ.get("EDGESPEC_TEST_INTERRUPTS", "25")  # of each call, at random moments
 START = """
 import os, random, signal, sys, threading, time, edgespec
 model = edgespec.load(sys.argv[1], backend=sys.argv[2], threads=2)
@@ -34,9 +36,37 @@ while interrupted_at(step):
     step += 1 + (step > 1500) * 20
 assert step > 300
 """
+INTERRUPT_AT_RANDOM = """
+def interrupt(*_):
+    if armed:
+        raise KeyboardInterrupt
+def load():
+    return edgespec.load(sys.argv[1], backend=sys.argv[2], threads=2)
+def reloaded():
+    with load() as again:
+        return again.generate("Tell me about rain.", max_tokens=6).tokens
+def stream():
+    return list(model.stream("Tell me about rain.", max_tokens=6))[-1].result.tokens
+signal.signal(signal.SIGALRM, interrupt)
+sys.unraisablehook, luck, armed = (lambda _: None), random.Random(0), False
+for call, then in [(answer, stream), (stream, answer), (load, reloaded)]:
+    started = time.perf_counter()
+    call()
+    seconds, left = time.perf_counter() - started, int(sys.argv[3])
+    while left:
+        try:
+            armed = True
+            signal.setitimer(signal.ITIMER_REAL, luck.uniform(1e-6, seconds))
+            call()
+            armed = False
+        except KeyboardInterrupt:
+            armed, left = False, left - 1
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert then() == expected
+"""
 CLOSE_IN_A_HANDLER = """
-forward = model._parts.target.backend.forward
-model._parts.target.backend.forward = lambda *a: signal.raise_signal(signal.SIGTERM) or forward(*a)
+run = model.target.run
+model.target.run = lambda batch: signal.raise_signal(signal.SIGTERM) or run(batch)
 signal.signal(signal.SIGTERM, lambda *_: model.close())
 try:
     answer()
@@ -72,9 +102,16 @@ assert answer() == expected
 
 @pytest.mark.parametrize("backend", ["native", "onnx"])
 @pytest.mark.parametrize(
-    "script", [INTERRUPT_EVERYWHERE, CLOSE_IN_A_HANDLER, FORK], ids=["interrupt", "handler", "fork"]
+    "script",
+    [
+        pytest.param(INTERRUPT_EVERYWHERE, marks=pytest.mark.slow),
+        INTERRUPT_AT_RANDOM,
+        CLOSE_IN_A_HANDLER,
+        FORK,
+    ],
+    ids=["everywhere", "random", "handler", "fork"],
 )
 def test_nothing_hangs_or_changes_an_answer(drafted_bundle, script, backend):
-    command = [sys.executable, "-P", "-c", START + script, drafted_bundle, backend]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=90)
+    command = [sys.executable, "-P", "-c", START + script, drafted_bundle, backend, COUNT]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=90 + int(COUNT))
     assert done.returncode == 0, done.stderr

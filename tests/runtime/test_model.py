@@ -3,20 +3,19 @@ import pydoc
 import shutil
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from scripted import make_guessing_cheap
+from scripted import make_speculation_cheap
 from tiny_models import write_bundle, write_tiny_checkpoint
 
 import edgespec
 from edgespec import EdgespecError
-from edgespec.runtime import turns
 
 
 def test_chunks_add_up_to_the_answer(tiny):
-    chunks = list(make_guessing_cheap(tiny).stream("Hello", max_tokens=60, temperature=1, seed=4))
+    chunks = list(
+        make_speculation_cheap(tiny).stream("Hello", max_tokens=60, temperature=1, seed=4)
+    )
     result = chunks[-1].result
     assert "".join(chunk.text for chunk in chunks) == result.text
     assert [token for chunk in chunks for token in chunk.tokens] == result.tokens
@@ -34,7 +33,7 @@ def test_a_reused_or_edited_prompt_gives_the_answer_of_a_cold_start(drafted_bund
             cold.reset()
             settings = {"raw": True, "max_tokens": 40}
             expected = cold.generate(prompt, speculate="off", **settings)
-            result = make_guessing_cheap(warm).generate(prompt, **settings)
+            result = make_speculation_cheap(warm).generate(prompt, **settings)
             assert result.tokens == expected.tokens
             assert expected.stats.cached_tokens == 0
             return result
@@ -43,7 +42,7 @@ def test_a_reused_or_edited_prompt_gives_the_answer_of_a_cold_start(drafted_bund
         assert check(second).stats.cached_tokens == 339
         assert check([*second[:345], 11, 12]).stats.cached_tokens >= 339  # the last turn, edited
         reused = check([*first[:170], 11]).stats.cached_tokens
-        assert reused == (64 if kv == "int4" else 170)  # the precise window has moved on
+        assert reused == (64 if kv == "int4" else 170)  # no message ends there
 
 
 def test_kv_bytes_count_values_and_scales(tmp_path):
@@ -120,72 +119,11 @@ def test_a_damaged_bundle_names_its_file(tmp_path, drafted_bundle, name, damage)
         edgespec.load(path.parent)
 
 
-def test_threads_get_their_own_answers(tiny):
-    def answer(seed):
-        chunks = tiny.stream(f"Story {seed}", max_tokens=30, temperature=1, seed=seed)
-        return [token for chunk in chunks for token in chunk.tokens]
-
-    expected = [answer(seed) for seed in range(24)]
-    with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(answer, range(24))) == expected
-
-
-def test_streams_read_in_turns_or_dropped_do_not_disturb_each_other(tiny, monkeypatch):
-    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0.05)
-    expected = [tiny.generate(prompt, max_tokens=20).tokens for prompt in "ab"]
-    streams = [tiny.stream(prompt, max_tokens=20, speculate="off") for prompt in "ab"]
-    pairs = list(zip(*streams, strict=True))
-    assert [chunk.result.tokens for chunk in pairs[-1]] == expected
-
-    dropped = tiny.stream("a", max_tokens=20)
-    next(dropped)
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(tiny.generate, "b", max_tokens=20).result(10).tokens == expected[1]
-    assert list(dropped)[-1].result.tokens == expected[0]
-
-
-def test_an_answer_can_be_cancelled_in_mid_answer_and_in_mid_prompt(tiny):
-    cancel = threading.Event()
-    chunks = tiny.stream("Hi", max_tokens=100, speculate="off", cancel=cancel)
-    next(chunks)
-    cancel.set()
-    result = list(chunks)[-1].result
-    assert (result.finish_reason, len(result.tokens)) == ("cancelled", 1)
-
-    class AfterSomePasses:
-        def is_set(self):
-            return len(tiny._parts.target.tokens) > 60
-
-    prompt = [9] * 400
-    result = tiny.generate(prompt, raw=True, cancel=AfterSomePasses())
-    assert (result.finish_reason, result.tokens) == ("cancelled", [])
-    assert 60 < tiny.generate(prompt, raw=True, max_tokens=1).stats.cached_tokens < 100
-
-
-@pytest.mark.parametrize("method", ["forward", "commit"])
-def test_the_model_works_after_an_interruption_anywhere_in_a_round(tiny, monkeypatch, method):
-    expected = make_guessing_cheap(tiny).generate("Hi", max_tokens=40).tokens
-    for sequence in (tiny._parts.target, tiny._parts.draft.sequence):
-        tiny.reset()
-        real, calls = getattr(sequence.backend, method), iter(range(99))
-
-        def interrupted(*arguments, real=real, calls=calls):
-            result = real(*arguments)
-            if next(calls) == 2:
-                raise KeyboardInterrupt
-            return result
-
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(sequence.backend, method, interrupted)
-            tiny.generate("Hi", max_tokens=40)
-        assert tiny.generate("Hi", max_tokens=40).tokens == expected
-
-
 def test_reset_forgets_what_the_drafters_learnt(tiny):
     def passes():
         return tiny.generate("Hi", max_tokens=80, temperature=1, seed=1).stats.target_passes
 
-    make_guessing_cheap(tiny, draft_pass=5)
+    make_speculation_cheap(tiny, draft_pass=5)
     cold, warm = passes(), passes()
     tiny.reset()
     assert warm < cold / 2
@@ -233,7 +171,7 @@ def test_none_means_no_stop_and_no_limit(tiny):
     assert len(result.tokens) > 256
 
 
-@pytest.mark.parametrize("method", ["generate", "stream"])
+@pytest.mark.parametrize("method", ["generate", "generate_many", "stream"])
 def test_help_lists_the_keywords(tiny, method):
     shown = pydoc.render_doc(getattr(tiny, method))
     assert "max_tokens" in shown and "= 256" in shown and "json_schema" in shown

@@ -1,13 +1,13 @@
-"""The parts of the planner that learn: costs, chances and pace."""
+"""The parts of the planner that learn: costs, acceptance and throughput."""
 
 import random
 from types import SimpleNamespace
 
 import pytest
 
-from edgespec.runtime.speculate.acceptance import Chances
+from edgespec.runtime.speculate.acceptance import Acceptance
 from edgespec.runtime.speculate.budget import DraftBudget
-from edgespec.runtime.speculate.costs import Pace, PassCosts
+from edgespec.runtime.speculate.costs import PassCosts, Throughput
 
 DEVICES = {
     "bound by memory": lambda rows: max(0.038 + 0.001 * rows, 0.0058 * rows),
@@ -69,7 +69,7 @@ def test_dear_rows_are_tried_only_once_they_have_gone_unused(wide_every, trials)
 
 def budget_on(name):
     backend = SimpleNamespace(name=name, row_counts=())
-    return DraftBudget(SimpleNamespace(backend=backend, agreement=0.7, relative_cost=0.1))
+    return DraftBudget(backend, relative_cost=0.1, agreement=0.7)
 
 
 @pytest.mark.parametrize(("a_row", "gain"), [(0.02, 0.65), (0.315, 0.325), (0.5, 0)])
@@ -92,9 +92,7 @@ def test_less_is_expected_of_the_draft_where_rows_are_dear(a_row, gain):
 def test_on_other_engines_the_draft_reads_a_long_prompt_on_saved_time(
     name, cost, saved, catches_up
 ):
-    found = budget_on(name).repays_catching_up(
-        cost, 10, written=17, room=128, elapsed=20, saved=saved
-    )
+    found = budget_on(name).repays_prefill(cost, 10, written=17, room=128, elapsed=20, saved=saved)
     assert found == catches_up
 
 
@@ -107,25 +105,50 @@ def test_costs_grow_with_the_context():
 
 
 @pytest.mark.parametrize("hit_rate", [0.1, 0.85])
-def test_chances_approach_a_drafters_real_hit_rate(hit_rate):
-    chances, luck = Chances(sampled=False, drafted=False), random.Random(1)
+def test_acceptance_approach_a_drafters_real_hit_rate(hit_rate):
+    acceptance, luck = Acceptance(sampled=False, drafted=False), random.Random(1)
     evidence, estimates = [("suffix 3", [7], [0.5])], []
-    before = chances.estimate(evidence)
+    before = acceptance.estimate(evidence)
     for _ in range(400):
-        estimates.append(chances.estimate(evidence))
-        chances.learn(evidence, estimates[-1], 7 if luck.random() < hit_rate else 8)
+        estimates.append(acceptance.estimate(evidence))
+        acceptance.learn(evidence, estimates[-1], 7 if luck.random() < hit_rate else 8)
     assert sum(estimate[7] for estimate in estimates[200:]) / 200 == pytest.approx(
         hit_rate, abs=0.06
     )
-    chances.reset()
-    assert chances.estimate(evidence) == before
+    acceptance.reset()
+    assert acceptance.estimate(evidence) == before
 
 
-def test_guessing_that_loses_time_rests_and_tries_again_ever_more_rarely():
-    pace, guessed = Pace(0), []
+def test_speculation_that_loses_time_rests_and_tries_again_ever_more_rarely():
+    throughput, speculated = Throughput(0), []
     for _ in range(600):
-        guessed.append(pace.should_guess())
-        if guessed[-1]:
-            pace.record(expected=1, gained=1, seconds=1.3, plain_seconds=1)
-    assert sum(guessed) * 0.3 < 0.02 * len(guessed)
-    assert any(guessed[200:])
+        speculated.append(throughput.should_speculate())
+        if speculated[-1]:
+            throughput.record(expected=1, gained=1, seconds=1.3, plain_seconds=1)
+    assert sum(speculated) * 0.3 < 0.02 * len(speculated)
+    assert any(speculated[200:])
+
+
+def on_a_simulated_device(model, monkeypatch, a_row):
+    """Time passes only in the target's passes."""
+    now, run = [0.0], model.target.run
+
+    def timed(batch):
+        now[0] += 1 + a_row * (sum(len(segment.tokens) for segment in batch) - 1)
+        return run(batch)
+
+    monkeypatch.setattr(model.target, "run", timed)
+    model.speculation.clock, model.speculation.costs = (lambda: now[0]), PassCosts()
+    model.reset()
+    return model.generate("Hi", max_tokens=300, speculate="suffix,recycle").stats
+
+
+def test_the_planner_follows_its_clock_and_nothing_else(tiny, monkeypatch):
+    runs = []
+    for a_row in (0.02, 0.02, 1.0):
+        with monkeypatch.context() as patch:
+            runs.append(on_a_simulated_device(tiny, patch, a_row))
+    cheap, again, dear = runs
+    assert cheap == again
+    assert cheap.decode_seconds < 0.9 * 299 and cheap.drafted > 3 * dear.drafted
+    assert dear.decode_seconds < 1.1 * 299

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from scripted import make_guessing_cheap, script
+from scripted import make_speculation_cheap, script
 from tiny_models import FAMILIES, write_bundle, write_tiny_checkpoint
 
 import edgespec
@@ -47,7 +47,7 @@ def test_the_real_drafters_change_no_token(tiny, speculate, sampling):
     settings = {"max_tokens": 120, **SAMPLINGS[sampling]}
     plain = tiny.generate(PROMPT, speculate="off", **settings)
     for _ in range(2):  # the second time they know the answer
-        fast = make_guessing_cheap(tiny).generate(PROMPT, speculate=speculate, **settings)
+        fast = make_speculation_cheap(tiny).generate(PROMPT, speculate=speculate, **settings)
         assert fast.tokens == plain.tokens
     assert fast.stats.accepted > 0
     assert (fast.stats.draft_passes > 0) == (speculate == "draft") or speculate == "auto"
@@ -105,10 +105,12 @@ def test_a_tree_never_overruns_the_context(drafted_bundle, speculate):
     assert fast.stats.accepted > 0
 
 
-def test_guessing_stops_where_rows_are_dear_and_resumes_where_they_are_cheap(tiny):
+def test_speculation_stops_where_rows_are_dear_and_resumes_where_they_are_cheap(tiny):
     plain, _ = plain_then_scripted(tiny, 0.6, max_tokens=100)
-    dear = make_guessing_cheap(tiny, a_row=2.1).generate(PROMPT, speculate="suffix", max_tokens=100)
-    cheap = make_guessing_cheap(tiny).generate(PROMPT, speculate="suffix", max_tokens=100)
+    dear = make_speculation_cheap(tiny, a_row=2.1).generate(
+        PROMPT, speculate="suffix", max_tokens=100
+    )
+    cheap = make_speculation_cheap(tiny).generate(PROMPT, speculate="suffix", max_tokens=100)
     assert dear.stats.drafted == 0 < cheap.stats.accepted
     assert dear.tokens == cheap.tokens == plain.tokens
 
@@ -117,7 +119,7 @@ def test_a_useless_draft_is_dropped(tmp_path, drafted_bundle):
     stranger = write_bundle(write_tiny_checkpoint(tmp_path / "other", seed=9), tmp_path / "out")
     with edgespec.load(drafted_bundle, draft=stranger.folder) as model:
         plain = model.generate("Hi", speculate="off", max_tokens=400, temperature=1, seed=2)
-        make_guessing_cheap(model, a_row=0.05, draft_pass=0.15)
+        make_speculation_cheap(model, a_row=0.05, draft_pass=0.15)
         fast = model.generate("Hi", speculate="draft", max_tokens=400, temperature=1, seed=2)
     assert fast.tokens == plain.tokens
     assert 0 < fast.stats.draft_passes < fast.stats.target_passes / 2
@@ -136,7 +138,7 @@ def test_a_draft_may_be_padded_differently_and_have_a_shorter_context(tmp_path):
         with edgespec.load(target, draft=draft) as model:
             settings = {"raw": True, "max_tokens": 100, "temperature": 3, "seed": 0}
             plain = model.generate(prompt, speculate="off", **settings)
-            fast = make_guessing_cheap(model).generate(prompt, speculate="draft", **settings)
+            fast = make_speculation_cheap(model).generate(prompt, speculate="draft", **settings)
         assert fast.tokens == plain.tokens
         assert fast.stats.draft_passes > 0
 
@@ -151,7 +153,7 @@ def test_the_grammar_holds_at_every_node_and_its_forced_tokens_are_free(tiny):
     for seed in range(5):
         settings = {"json_schema": schema, "temperature": 1.0, "seed": seed}
         plain = tiny.generate(PROMPT, speculate="off", **settings)
-        fast = make_guessing_cheap(tiny).generate(PROMPT, **settings)
+        fast = make_speculation_cheap(tiny).generate(PROMPT, **settings)
         assert (fast.tokens, fast.finish_reason) == (plain.tokens, "stop")
         assert json.loads(fast.text)["temperature_outside"] in (1, 22)
         assert fast.stats.target_passes < plain.stats.target_passes / 3
@@ -159,7 +161,7 @@ def test_the_grammar_holds_at_every_node_and_its_forced_tokens_are_free(tiny):
 
 def test_greedy_tokens_are_the_argmax_of_logits(tiny):
     prompt = tiny.codec.encode_prompt(PROMPT)
-    answer = make_guessing_cheap(tiny).generate(PROMPT, max_tokens=70, logprobs=2)
+    answer = make_speculation_cheap(tiny).generate(PROMPT, max_tokens=70, logprobs=2)
     logits = tiny.logits(prompt + answer.tokens)[len(prompt) - 1 : -1]
     assert logits.argmax(axis=1).tolist() == answer.tokens
     expected = logits.max(axis=1) - np.log(np.exp(logits.astype(np.float64)).sum(axis=1))
@@ -169,7 +171,7 @@ def test_greedy_tokens_are_the_argmax_of_logits(tiny):
 def test_the_onnx_backend_speculates_when_drafters_are_named(drafted_bundle):
     with edgespec.load(drafted_bundle, backend="onnx") as model:
         plain = model.generate(PROMPT, speculate="off", max_tokens=12)
-        fast = make_guessing_cheap(model).generate(PROMPT, max_tokens=12, speculate="draft")
+        fast = make_speculation_cheap(model).generate(PROMPT, max_tokens=12, speculate="draft")
     assert fast.tokens == plain.tokens
     assert fast.stats.accepted > 0 and fast.stats.draft_passes > 0
 
@@ -180,7 +182,7 @@ def test_a_real_model_gains_tokens_and_changes_none(smol_bundle, sampling):
     prompt, settings = "Write a Python function that reverses a list.", SAMPLINGS[sampling]
     with edgespec.load(smol_bundle) as model:
         plain = model.generate(prompt, speculate="off", max_tokens=100, **settings)
-        fast = make_guessing_cheap(model, 0.03).generate(prompt, max_tokens=100, **settings)
+        fast = make_speculation_cheap(model, 0.03).generate(prompt, max_tokens=100, **settings)
     assert fast.tokens == plain.tokens
     assert fast.stats.accepted > 0
 
@@ -189,7 +191,7 @@ def test_a_real_model_gains_tokens_and_changes_none(smol_bundle, sampling):
 def test_auto_does_not_speculate_where_it_could_change_a_token(tiny_source, backend):
     if backend == "gguf":
         pytest.importorskip("llama_cpp")
-    with make_guessing_cheap(edgespec.load(tiny_source, backend=backend)) as model:
+    with make_speculation_cheap(edgespec.load(tiny_source, backend=backend)) as model:
         assert model.generate(PROMPT, max_tokens=40).stats.drafted == 0
         assert model.generate(PROMPT, max_tokens=40, speculate="suffix,recycle").stats.drafted > 0
 
@@ -198,8 +200,8 @@ def test_auto_does_not_speculate_where_it_could_change_a_token(tiny_source, back
 def test_decoding_goes_on_past_the_drafts_context(drafted_bundle, tmp_path, length):
     short = write_tiny_checkpoint(tmp_path / "short", max_position_embeddings=32)
     draft, prompt = write_bundle(short, tmp_path / "draft").folder, list(range(3, 3 + length))
-    with make_guessing_cheap(edgespec.load(drafted_bundle, draft)) as model:
-        model._parts.speculation.draft[1].repays_catching_up = lambda *_, **__: True
+    with make_speculation_cheap(edgespec.load(drafted_bundle, draft)) as model:
+        model.speculation.draft.budget.repays_prefill = lambda *_, **__: True
         plain = model.generate(prompt, raw=True, max_tokens=30, speculate="off")
         assert (
             model.generate(prompt, raw=True, max_tokens=30, speculate="draft").tokens

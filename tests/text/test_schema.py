@@ -103,7 +103,7 @@ def test_every_answer_is_valid(tiny, name):
 
 
 def test_a_key_cannot_come_again_in_another_spelling(tiny):
-    factory = tiny._parts.source.grammar_factory()
+    factory = tiny.source.grammar_factory()
     grammar = factory.json_schema(
         {"type": "object", "properties": {"a": NULL}, "required": ["a"], "description": "\x01"}
     )

@@ -1,57 +1,25 @@
 """The backend that runs a GGUF file through llama.cpp. Each branch of a tree is a sequence."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from edgespec.backends.chained import Chained
-from edgespec.backends.contract import Backend, Logits
+from edgespec.backends.contract import Logits, Segment, SingleSequence
 from edgespec.backends.llamacpp.context import (
     BATCH_ROWS,
     MAX_SEQUENCES,
     LlamaContext,
-    LlamaSettings,
 )
 from edgespec.backends.pending import PendingTree
-from edgespec.errors import EdgespecError, UsageError
-from edgespec.gguf.llama_library import describe_build, library
+from edgespec.gguf.source import SPARE_CELLS
 
 NAME = "gguf"
-SPARE_CELLS = 128  # for guesses, when the context is nearly full
-CACHE_TYPES = {"f16": "f16", "auto": "q8_0", "int8": "q8_0", "int4": "q4_0"}
-_GPU_NAMES = ("gpu", "cuda", "metal", "vulkan")  # the build decides which it is
 
 
-def gpu_layers(provider: str | None) -> int:
-    """`provider` is `cpu`, or `gpu`, then perhaps `:layers=N`. -1 is all."""
-    name, _, option = (provider or "cpu").lower().partition(":")
-    if name == "cpu" and not option:
-        return 0
-    key, _, count = option.partition("=")
-    if name not in _GPU_NAMES or (option and not (key == "layers" and count.isdecimal())):
-        raise UsageError(
-            f"a GGUF file runs on the provider cpu, gpu or gpu:layers=N, not on {provider!r}"
-        )
-    if not library().llama_supports_gpu_offload():
-        raise EdgespecError(
-            f"provider {name} needs a GPU, and llama-cpp-python built for it; "
-            f"this is {describe_build()}"
-        )
-    return min(int(count[:9]), 1 << 16) if option else -1
-
-
-def open_gguf(path: Path, settings: LlamaSettings, vocabulary: int, context: int) -> Backend:
-    llama = LlamaContext(path, settings)
-    if llama.recurrent:
-        return Chained(_Line(llama), NAME, vocabulary, context, llama.row_counts)
-    return GgufBackend(llama, vocabulary, context)
-
-
-class GgufBackend:
+class GgufBackend(SingleSequence):
     name = NAME
     prompt_rows = BATCH_ROWS
-    trees, batch_invariant = True, False
+    trees = True
 
     def __init__(self, llama: LlamaContext, vocabulary: int, context: int) -> None:
         self.context, self._llama, self._vocabulary = context, llama, vocabulary
@@ -66,11 +34,8 @@ class GgufBackend:
     def kv_bytes(self) -> int:
         return self._llama.cache_bytes(self._trunk) if self.length else 0
 
-    def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
-        if len(tokens) != len(parents) or not 0 <= outputs <= len(tokens):
-            raise ValueError("each token needs a parent, and outputs cannot outnumber tokens")
-        if not all(0 <= token < self._vocabulary for token in tokens):
-            raise EdgespecError(f"token ids must be from 0 to {self._vocabulary - 1}")
+    def _forward(self, segment: Segment) -> Logits:
+        tokens, parents, outputs = segment.tokens, segment.parents, segment.outputs
         tree, first, silent = self._tree, len(self._tree), len(tokens) - outputs
         if not first:
             self._llama.reserve(self.length + len(tokens) + SPARE_CELLS, self._trunk)
@@ -98,9 +63,6 @@ class GgufBackend:
     def truncate(self, length: int) -> int:
         self._keep(self._trunk, max(min(length, self.length), 0))
         return self.length
-
-    def end_prompt(self) -> None:
-        pass
 
     def close(self) -> None:
         self._llama.close()
@@ -133,7 +95,7 @@ class GgufBackend:
         self._sequence_of, self._tips = {-1: trunk}, {trunk: -1}  # by node, and by sequence
 
 
-class _Line:
+class LlamaLine:
     """One sequence, for a model that has no other."""
 
     prompt_rows = BATCH_ROWS

@@ -48,7 +48,7 @@ class LlamaContext:
         self.close = weakref.finalize(self, _free, llama, self._handles)
         if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
             raise EdgespecError(f"{path} does not write one token after another")
-        # Their state sums up all tokens, so a guess cannot be taken back.
+        # Their state sums up all tokens, so a draft token cannot be taken back.
         self.recurrent = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)
         self.row_counts = (1,) if self.recurrent else settings.row_counts
         self.head_rows: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))

@@ -1,134 +1,143 @@
-"""Runs a bundle's weights through our own kernels. Results do not depend on batching."""
+"""Runs any source's tensors through our own kernels. Results do not depend on batching."""
 
 from collections.abc import Sequence
 from time import perf_counter
+from typing import Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 import edgespec._native as _native
-from edgespec.backends.contract import Logits, Steps
+from edgespec.backends.contract import Logits, Segment
 from edgespec.bundle.layout import has_separable_key_bias
-from edgespec.bundle.manifest import BITS, Adapters, Bundle, StoredModel
-from edgespec.bundle.reading import read_tensor
+from edgespec.bundle.manifest import Tensor
+from edgespec.bundle.reading import Tensors
 from edgespec.errors import EdgespecError
 
 _PANEL_ROWS = 32
 _SALIENT_SHARE = 0.1  # gives ZipCache about the bytes of `auto`
 _SMALL_BIAS = 1.0  # about a key's own size. Keeping a larger one apart costs a little time
 _SLAB_BYTES = 2 << 20  # read and packed at a time, so that the weights are in memory only once
+_CHECKPOINT_SHARE, _LEAST_CHECKPOINT_BYTES = 0.25, 64 << 20  # of the weights
+
+
+class NativeCache:
+    def __init__(self, backend: "NativeBackend", sequence: _native.Sequence) -> None:
+        self._backend, self.sequence = backend, sequence
+
+    @property
+    def length(self) -> int:
+        return self.sequence.length
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.sequence.kv_bytes
+
+    def commit(self, path: Sequence[int]) -> None:
+        started = perf_counter()
+        self.sequence.commit(self._backend.pool, path)
+        self._backend.busy_seconds += perf_counter() - started
+
+    def truncate(self, length: int) -> int:
+        return self.sequence.truncate(length)
+
+    def end_prompt(self) -> None:
+        self.sequence.end_prompt()
+
+    def fork(self) -> Self:
+        return type(self)(self._backend, self.sequence.fork())
+
+    def reachable(self, length: int) -> int:
+        return self.sequence.reachable(length)
+
+    def bytes_beyond(self, other: Self) -> int:
+        return self.sequence.bytes_beyond(other.sequence)
+
+    def extend_head(self, keep: int, tokens: Sequence[int]) -> None:
+        self.sequence.extend_head(keep, tokens)
 
 
 class NativeBackend:
     name = "native"
-    prompt_rows = 32  # enough to hide the weights' reading, few enough for the L2 cache
+    prompt_rows = 32  # enough to hide the weights' reading. More would keep other answers waiting
     trees = batch_invariant = True
     row_counts: tuple[int, ...] = ()
+    max_sequences = 8
 
-    def __init__(
-        self, bundle: Bundle, model: StoredModel, *, pool: _native.Pool, kernels: str, context: int
-    ) -> None:
-        self.context = context
+    def __init__(self, tensors: Tensors, *, pool: _native.Pool, kernels: str, context: int) -> None:
+        self.context, self.pool, self.pages = context, pool, _native.PagePool()
         self.busy_seconds = 0.0  # inside the extension; the rest of a round is Python's
-        self._vocabulary = self._head_rows = model.architecture.vocabulary
-        adapters = bundle.manifest.adapters_of(model)
-        self._unloaded = (bundle, adapters) if adapters else None
+        self._tensors, stored = tensors, tensors.description
+        self._unloaded = tensors.adapters.tensors if tensors.adapters else {}
         try:
-            small, large = _key_biases(bundle, model)
-            self._decoder = _native.Decoder(pool, kernels, _shape(model, adapters, context, large))
-            for name in model.tensors:
+            small, large = _key_biases(tensors)
+            self.shape = _shape(tensors, context, large)
+            self.model = _native.Model(self.shape)
+            for name, tensor in stored.tensors.items():
                 if name in small:
-                    self._decoder.set_vector(name, small[name])
+                    self.model.set_vector(name, small[name])
                 elif name != "trimmed_head":  # `trim_head` takes its rows from the whole head
-                    self._load(bundle, model, name)
+                    self._load(name, tensor)
         except ValueError as error:
-            raise EdgespecError(f"cannot run {model.source}: {error}") from error
+            raise EdgespecError(f"cannot run {stored.source}: {error}") from error
         except MemoryError as error:
-            raise EdgespecError(f"{model.source} does not fit in this device's memory") from error
+            raise EdgespecError(f"{stored.source} does not fit in this device's memory") from error
+        self._batch = _native.Batch(self.model, pool, kernels)
+        windows = any(mixer.window for mixer in stored.architecture.mixers)
+        gives_pages_back = windows or any(4 in bits for bits in stored.kv_bits)
+        allowed = max(int(_CHECKPOINT_SHARE * self.model.packed.size), _LEAST_CHECKPOINT_BYTES)
+        self.checkpoint_bytes = allowed if gives_pages_back and not stored.zipcache else 0
 
-    @property
-    def length(self) -> int:
-        return self._decoder.length
+    def new_cache(self) -> NativeCache:
+        return NativeCache(self, _native.Sequence(self.model, self.pages))
 
-    @property
-    def kv_bytes(self) -> int:
-        return self._decoder.kv_bytes
+    def run(self, batch: Sequence[Segment]) -> list[Logits]:
+        started, parts = perf_counter(), []
+        for s in batch:
+            sequence = cast(NativeCache, s.cache).sequence
+            logits = np.empty((s.outputs, sequence.head_rows), np.float32)
+            if s.taps:
+                hidden = self._tensors.description.architecture.hidden
+                s.tapped = np.empty((len(s.taps), len(s.tokens), hidden), np.float32)
+            tokens, parents = list(map(int, s.tokens)), list(map(int, s.parents))
+            parts.append((sequence, tokens, parents, logits, s.steps, s.stream, s.taps, s.tapped))
+        self._batch.forward(parts)
+        self.busy_seconds += perf_counter() - started
+        return [part[3] for part in parts]
 
     def prepare_skipping(self) -> None:
-        if self._unloaded:
-            for name in self._unloaded[1].tensors:
-                self._load(*self._unloaded, name)
-            self._unloaded = None
+        for name, tensor in self._unloaded.items():
+            self._load(name, tensor)
+        self._unloaded = {}
 
-    def forward(
-        self,
-        tokens: Sequence[int],
-        parents: Sequence[int],
-        outputs: int,
-        steps: Steps | None = None,
-        stream: NDArray[np.float32] | None = None,
-    ) -> Logits:
-        """A `stream`, [rows, hidden], takes the embeddings' place, and is updated in place."""
-        logits = np.empty((outputs, self._head_rows), np.float32)
-        silent, started = len(tokens) - outputs, perf_counter()
-        for start in range(0, len(tokens), _native.MAX_ROWS):
-            end = start + _native.MAX_ROWS
-            rows = logits[max(start - silent, 0) : max(end - silent, 0)]
-            self._decoder.forward(
-                tokens[start:end],
-                parents[start:end],
-                rows,
-                None if steps is None else steps[start:end],
-                None if stream is None else stream[start:end],
-            )
-        self.busy_seconds += perf_counter() - started
-        return logits
-
-    def commit(self, path: Sequence[int]) -> None:
-        started = perf_counter()
-        self._decoder.commit(path)
-        self.busy_seconds += perf_counter() - started
-
-    def truncate(self, length: int) -> int:
-        return self._decoder.truncate(length)
-
-    def end_prompt(self) -> None:
-        self._decoder.end_prompt()
-
-    def trim_head(self, keep: int, tokens: Sequence[int]) -> None:
-        self._decoder.trim_head(keep, tokens)
-        self._head_rows = keep + len(tokens) or self._vocabulary
+    def trim_head(self, tokens: Sequence[int]) -> None:
+        self.model.trim_head(tokens)
 
     def close(self) -> None:
-        vars(self).pop("_decoder", None)
+        for name in ("model", "pages", "_batch"):
+            vars(self).pop(name, None)
 
-    def _load(self, bundle: Bundle, model: StoredModel | Adapters, name: str) -> None:
-        tensor = model.tensors[name]
+    def _load(self, name: str, tensor: Tensor) -> None:
         if len(tensor.shape) == 1:
-            self._decoder.set_vector(name, read_tensor(bundle, model, name)[0])
+            self.model.set_vector(name, self._tensors.read(name, slice(0, tensor.shape[0]))[0])
             return
-        panels = max(1, _SLAB_BYTES * tensor.shape[0] // (tensor.nbytes * _PANEL_ROWS))
-        for first in range(0, tensor.shape[0], panels * _PANEL_ROWS):
-            rows = slice(first, first + panels * _PANEL_ROWS)
-            values, scales = read_tensor(bundle, model, name, rows)
-            halves = np.empty(0, np.uint16) if scales is None else scales.view(np.uint16)
-            self._decoder.set_rows(name, first, values.view(np.uint8).ravel(), halves.ravel())
+        count = tensor.shape[0]
+        step = max(1, _SLAB_BYTES * count // (tensor.nbytes * _PANEL_ROWS)) * _PANEL_ROWS
+        for first in range(0, count, step):
+            values, scales = self._tensors.read(name, slice(first, min(first + step, count)))
+            halves = np.empty(0, np.uint16) if scales is None else scales.ravel().view(np.uint16)
+            self.model.set_rows(self.pool, name, first, values.ravel().view(np.uint8), halves)
 
 
-def _key_biases(
-    bundle: Bundle, model: StoredModel
-) -> tuple[dict[str, NDArray[np.float32]], dict[int, list[float]]]:
+def _key_biases(tensors: Tensors) -> tuple[dict[str, NDArray[np.float32]], dict[int, list[float]]]:
     """The parts that are cached with the keys, by tensor, and those kept apart, by layer."""
-    a, small, large = model.architecture, {}, {}
-    for index, layer in enumerate(a.layers):
-        if has_separable_key_bias(model.tensors, index):
-            name = f"layers.{index}.k_bias"
-            bias = read_tensor(bundle, model, name)[0].reshape(a.kv_heads, a.head_dim)
-            pairs = 0 if layer.rotary is None else len(a.rotaries[layer.rotary].frequencies)
-            if not a.attention_softcap:
-                bias[:, 2 * pairs :] = (
-                    0  # what does not turn adds the same to all of a row's scores
-                )
+    small, large = {}, {}
+    for index, a in enumerate(tensors.description.architecture.mixers):
+        if has_separable_key_bias(tensors.description.tensors, index):
+            name, pairs = f"layers.{index}.k_bias", a.pairs
+            bias = tensors.read(name, slice(0, a.kv_heads * a.head_dim))[0].reshape(a.kv_heads, -1)
+            if not a.softcap:  # what rope leaves alone adds the same to all of a row's scores
+                bias = np.where(np.arange(a.head_dim) < 2 * pairs, bias, 0)
             apart = np.zeros(bias.shape, bool)
             sizes = np.hypot(bias[:, :pairs], bias[:, pairs : 2 * pairs])
             apart[:, : 2 * pairs] = np.tile(sizes > _SMALL_BIAS, 2)
@@ -138,32 +147,28 @@ def _key_biases(
     return small, large
 
 
-def _shape(
-    model: StoredModel, adapters: Adapters | None, context: int, key_biases: dict[int, list[float]]
-) -> _native.Shape:
-    architecture, shape = model.architecture, _native.Shape()
-    for field in (
-        *("hidden", "ffn", "heads", "kv_heads", "head_dim", "vocabulary", "norm_epsilon"),
-        *("attention_scale", "embedding_scale", "attention_softcap", "logit_softcap"),
-    ):
-        setattr(shape, field, getattr(architecture, field))
-    shape.context = context
-    shape.adapter_rank = adapters.rank if adapters else 0
-    shape.salient_share = _SALIENT_SHARE if model.zipcache else 0
-    shape.gelu = architecture.activation == "gelu_tanh"
-    shape.rotaries = [_native.Rotary(r.frequencies, r.scale) for r in architecture.rotaries]
-    shape.layers = [
-        _native.LayerShape(
-            layer.window,
-            -1 if layer.rotary is None else layer.rotary,
-            *bits,
-            key_biases.get(index, []),
-        )
-        for index, (layer, bits) in enumerate(zip(architecture.layers, model.kv_bits, strict=True))
-    ]
-    shape.matrix_bits = {
-        name: BITS[tensor.precision]
-        for name, tensor in (model.tensors | (adapters.tensors if adapters else {})).items()
-        if len(tensor.shape) == 2
-    }
-    return shape
+def _shape(tensors: Tensors, context: int, key_biases: dict[int, list[float]]) -> _native.Shape:
+    stored, adapters = tensors.description, tensors.adapters
+    a, layers = stored.architecture, []
+    for index, (m, ffn, bits) in enumerate(zip(a.mixers, a.ffns, stored.kv_bits, strict=True)):
+        sizes = m.heads, m.kv_heads, m.head_dim, m.scale, m.softcap, m.window
+        rope = a.rotaries.index(m.rope) if m.rope else -1
+        mixer = _native.AttentionShape(*sizes, rope, *bits, key_biases.get(index, []))
+        dense = _native.DenseShape(ffn.intermediate, ffn.activation == "gelu_tanh")
+        layers.append(_native.LayerShape(mixer, dense))
+    every = stored.tensors | (adapters.tensors if adapters else {})
+    return _native.Shape(
+        hidden=a.hidden,
+        vocabulary=a.vocabulary,
+        context=context,
+        norm_epsilon=a.norm_epsilon,
+        embedding_scale=a.embedding_scale,
+        logit_softcap=a.logit_softcap,
+        salient_share=_SALIENT_SHARE if stored.zipcache else 0,
+        adapter_rank=adapters.rank if adapters else 0,
+        layers=layers,
+        ropes=[_native.Rope(rope.frequencies, rope.scale) for rope in a.rotaries],
+        formats={
+            name: tensor.precision for name, tensor in every.items() if len(tensor.shape) == 2
+        },
+    )

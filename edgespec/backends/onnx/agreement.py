@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from edgespec.backends.contract import Backend, Logits
+from edgespec.backends.contract import Logits, SingleSequence
 from edgespec.cache import shelf
 from edgespec.errors import EdgespecError
 
@@ -39,7 +39,9 @@ def describe(placement: Mapping[str, int], logit_error: float) -> str:
     return f"{shares}; logits within {logit_error:.2%} of the CPU's"
 
 
-def check_agreement(backend: Backend, reference: Backend, vocabulary: int, name: str) -> float:
+def check_agreement(
+    backend: SingleSequence, reference: SingleSequence, vocabulary: int, name: str
+) -> float:
     """Refuse a backend whose logits differ from the reference's on a prompt, a tree or a token.
 
     Returns the worst row's error, as a share of its spread.
@@ -54,7 +56,7 @@ def check_agreement(backend: Backend, reference: Backend, vocabulary: int, name:
     return float((error / np.maximum(spread, 1e-30)).max())
 
 
-def _probe(backend: Backend, vocabulary: int) -> Logits:
+def _probe(backend: SingleSequence, vocabulary: int) -> Logits:
     tokens = [(7919 * index + 13) % vocabulary for index in range(_PROBE_ROWS)]
     prompt = min(_PROBE_ROWS, backend.context - 3)
     logits = [backend.forward(tokens[:1], [-1], 1)]

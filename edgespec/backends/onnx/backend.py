@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from edgespec.backends.contract import Logits, Steps
+from edgespec.backends.contract import Logits, Segment, SingleSequence, Steps
 from edgespec.backends.onnx import providers
 from edgespec.backends.onnx.agreement import check_agreement, check_once
 from edgespec.backends.onnx.copies import private_copy
@@ -24,11 +24,11 @@ from edgespec.errors import EdgespecError
 _PASS_ROWS = 256  # bounds the attention scores that one pass holds
 
 
-class OnnxBackend:
-    """A `Backend`. A provider other than the CPU is first checked against the CPU."""
+class OnnxBackend(SingleSequence):
+    """A provider other than the CPU is first checked against the CPU."""
 
     name = "onnx"
-    trees, batch_invariant = True, False
+    trees = True
 
     def __init__(
         self,
@@ -103,20 +103,11 @@ class OnnxBackend:
         finally:
             self._pass = self._pass or FusedPass(self._session(self.graph), cache)
 
-    def forward(
-        self,
-        tokens: Sequence[int],
-        parents: Sequence[int],
-        outputs: int,
-        steps: Steps | None = None,
-    ) -> Logits:
-        running = self._running
-        if len(tokens) != len(parents) or not 0 <= outputs <= len(tokens):
-            raise ValueError("each token needs a parent, and outputs cannot outnumber tokens")
+    def _forward(self, segment: Segment) -> Logits:
+        tokens, parents, outputs = segment.tokens, segment.parents, segment.outputs
+        running, steps = self._running, segment.steps
         if steps is not None and not isinstance(running, GatedPass):
             raise ValueError("skipping was not prepared")
-        if not all(0 <= token < self._vocabulary for token in tokens):
-            raise EdgespecError(f"token ids must be from 0 to {self._vocabulary - 1}")
         tree, first, silent = self._tree, len(self._tree), len(tokens) - outputs
         logits = np.empty((outputs, self._head_rows), np.float32)
         tree.extend(parents, self.context)
@@ -147,9 +138,6 @@ class OnnxBackend:
     def truncate(self, length: int) -> int:
         self._tree = PendingTree(self._running.reachable(max(min(length, self.length), 0)))
         return self.length
-
-    def end_prompt(self) -> None:
-        pass
 
     def close(self) -> None:
         self._pass = None

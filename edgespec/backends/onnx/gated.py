@@ -79,7 +79,7 @@ class GatedPass(FusedPass):
         return length if whole.all() else int(whole.argmin())
 
     def kv_bytes(self, length: int) -> int:
-        return int(self._ran_before(length)[::2].sum()) * self.cache.entry_bytes
+        return int(self._ran_before(length)[::2].sum(axis=1) @ self.cache.entry_bytes)
 
     def _ran_before(self, slot: int) -> NDArray[np.bool_]:
         """Tokens from before this graph took over ran everything."""

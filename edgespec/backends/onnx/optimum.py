@@ -1,5 +1,7 @@
 """Runs a decoder as `optimum-cli export onnx` writes it. Its mask cannot describe a tree."""
 
+import contextlib
+import glob
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,9 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.contract import Logits
+from edgespec.backends.chained import Chained
+from edgespec.backends.contract import Backend, Logits
 from edgespec.backends.onnx import providers
-from edgespec.errors import EdgespecError
+from edgespec.backends.onnx.agreement import check_agreement, check_once
+from edgespec.backends.onnx.copies import private_copy
+from edgespec.errors import EdgespecError, UsageError
+from edgespec.integrity import OpenFile
+from edgespec.sources import OptimumFolder
 
 _PAST = re.compile(r"past_key_values\.(\d+\.(key|value))")
 _PLAIN_INPUTS = {"input_ids", "attention_mask", "position_ids"}
@@ -74,3 +81,30 @@ class OptimumLine:
 
     def close(self) -> None:
         self.session, self._past = None, {}
+
+
+def open_optimum(
+    source: OptimumFolder, name: str | None, threads: int, context: int, kv: str | None
+) -> Backend:
+    if kv not in (None, "f16"):
+        raise UsageError(f"kv={kv} needs a bundle: optimum's graph has a float cache")
+    vocabulary, provider = source.facts.vocabulary, providers.find_provider(name)
+    graph, files = source.graph, list(source.location.glob(f"{glob.escape(source.graph.name)}*"))
+    if len(files) > 1:  # its weights are in a file of their own
+        graph = private_copy({path.name: OpenFile(path) for path in files}) / graph.name
+
+    def line_on(provider: providers.Provider) -> OptimumLine:
+        return OptimumLine(graph, provider, threads, vocabulary, source.head_shape)
+
+    backend = Chained(line := line_on(provider), "onnx", vocabulary, context)
+    if provider.name != providers.CPU.name:
+        placement = providers.node_placement(line.session, provider)
+
+        def check() -> float:
+            reference = Chained(line_on(providers.CPU), "onnx", vocabulary, context)
+            with contextlib.closing(reference):
+                return check_agreement(backend, reference, vocabulary, provider.name)
+
+        stamp = source.graph.resolve(), source.graph.stat().st_mtime_ns
+        check_once(source.facts.source, (stamp, providers.identity(provider)), placement, check)
+    return backend

@@ -16,12 +16,12 @@ CAPACITY_STEP = 256
 
 class HostCache:
     def __init__(self, architecture: Architecture, graph: str) -> None:
-        a, dtype = architecture, np.dtype(np.int8 if graph == names.PACKED else np.float32)
+        mixers, dtype = architecture.mixers, np.dtype(np.int8 if graph == names.PACKED else "f4")
         # [key or value, 1, kv_heads, capacity, head_dim]
         self.layers: list[NDArray[Any]] = [
-            np.zeros((2, 1, a.kv_heads, 0, a.head_dim), dtype) for _ in a.layers
+            np.zeros((2, 1, a.kv_heads, 0, a.head_dim), dtype) for a in mixers
         ]
-        self.entry_bytes = 2 * a.kv_heads * a.head_dim * dtype.itemsize  # of a token in one layer
+        self.entry_bytes = [2 * a.kv_heads * a.head_dim * dtype.itemsize for a in mixers]
 
     def capacity(self, layer: int) -> int:
         return int(self.layers[layer].shape[3])
@@ -91,7 +91,7 @@ class _OnHost:
         return length  # windowed layers keep every entry too
 
     def kv_bytes(self, length: int) -> int:
-        return length * len(self.cache.layers) * self.cache.entry_bytes
+        return length * sum(self.cache.entry_bytes)
 
 
 class FusedPass(_OnHost):

@@ -22,7 +22,8 @@ class ResidentPass:
         layers = range(len(a.layers))
         self._inputs = [name for layer in layers for name in names.cache_inputs(layer)]
         self._outputs = [n for i in layers for n in names.cache_outputs(names.RESIDENT, i)]
-        self._nothing = np.zeros((1, a.kv_heads, 1, a.head_dim), np.float32)
+        shapes = [(1, mixer.kv_heads, 1, mixer.head_dim) for mixer in a.mixers for _ in "kv"]
+        self._nothing = [np.zeros(shape, np.float32) for shape in shapes]
         self.entries: list[Any] = []  # on the device
         self._places = np.empty(0, np.int64)  # of each slot, in `entries`
 
@@ -35,7 +36,7 @@ class ResidentPass:
             hidden = np.full((count, 1), names.HIDDEN, np.float32)
             inputs[names.mask(window)] = np.hstack([hidden, mask])[None, None]
         if not self.entries:
-            inputs |= dict.fromkeys(self._inputs, self._nothing)
+            inputs |= dict(zip(self._inputs, self._nothing, strict=True))
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
         for name, entries in zip(self._inputs, self.entries, strict=False):
@@ -55,4 +56,4 @@ class ResidentPass:
         return length
 
     def kv_bytes(self, length: int) -> int:
-        return length * len(self._inputs) * self._nothing.nbytes
+        return length * sum(entry.nbytes for entry in self._nothing)

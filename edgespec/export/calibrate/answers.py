@@ -70,7 +70,7 @@ def write_answers(
 
 def read_through(sequence: CachedSequence, tokens: list[int], start: int, k: int) -> Top:
     """A model's k likeliest tokens at each position from `start` on."""
-    sequence.extend(tokens[sequence.rewind(tokens[: start - 1]) : start - 1], 0, bool)
+    sequence.prefill(tokens[: start - 1])
     top: Top = [], []
     for first in range(start - 1, len(tokens) - 1, sequence.backend.prompt_rows):
         part = tokens[first : min(first + sequence.backend.prompt_rows, len(tokens) - 1)]
@@ -90,8 +90,7 @@ def _answer_together(
     backend, random = sequence.backend, np.random.default_rng(seed)
     columns = zip(*(sample.tokens[:-1] for sample in samples), strict=False)
     shared = next((i for i, column in enumerate(columns) if len(set(column)) > 1), 0)
-    prefix = samples[0].tokens[:shared]
-    sequence.extend(prefix[sequence.rewind(prefix) :], 0, bool)
+    sequence.prefill(samples[0].tokens[:shared])
 
     tokens: list[int] = []
     parents: list[int] = []
@@ -107,12 +106,12 @@ def _answer_together(
         if expired():
             return
         rows = slice(first, first + backend.prompt_rows)
-        backend.forward(tokens[rows], parents[rows], 0)
+        sequence.forward(tokens[rows], parents[rows], 0)
 
     nodes = len(tokens)
     while open_answers and not expired():
         last_tokens = [sample.tokens[-1] for sample, _ in open_answers]
-        logits = backend.forward(last_tokens, [p for _, p in open_answers], len(open_answers))
+        logits = sequence.forward(last_tokens, [p for _, p in open_answers], len(open_answers))
         top, logprobs = top_tokens(logits, NOTED_TOKENS)
         scores = np.array(logprobs) / _TEMPERATURE + random.gumbel(size=np.shape(logprobs))
         going_on = []

@@ -17,6 +17,7 @@ from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.resuming import load_arrays, save_arrays
 from edgespec.progress import Progress
 from edgespec.prompts import builtin_prompts, read_prompts
+from edgespec.sources import Bundled
 
 _LEAST_TOKENS = 256
 _MAX_SAMPLES = 192
@@ -65,7 +66,7 @@ def answer(
     calibration: Calibration, bundle: Bundle, needed_tokens: int, progress: Progress
 ) -> None:
     """A slow device answers fewer prompts, but always those that the weights are fitted to."""
-    samples, target, started = calibration.samples, bundle.manifest.target, time.monotonic()
+    samples, started = calibration.samples, time.monotonic()
     chosen = samples[:: -(-len(samples) // _MAX_SAMPLES)]
     answered = tokens = 0
 
@@ -78,7 +79,7 @@ def answer(
         return tokens >= needed_tokens and spent > 1
 
     progress(calibration.stage, 0)
-    backend = Hardware().open(bundle, target, target.architecture.context)
+    backend = Hardware().open(Bundled(bundle))
     with contextlib.closing(backend):
         for sample in write_answers(backend, chosen, bundle.manifest.text.stop_tokens, expired):
             answered, tokens = answered + 1, tokens + len(sample.tokens)

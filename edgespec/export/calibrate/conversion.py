@@ -11,8 +11,10 @@ from edgespec.backends.top import log_softmax
 from edgespec.bundle.layout import head_name
 from edgespec.bundle.manifest import Bundle, Precision
 from edgespec.export.calibrate import float_model
+from edgespec.export.calibrate.float_model.operators import normalized
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.runtime.sequence import CachedSequence
+from edgespec.sources import Bundled
 
 _MOST_BITS_FOR_INT4 = 5.0  # a weight, scales included
 _HEAD_SLAB = 8192
@@ -63,7 +65,7 @@ def _divergence(
         tensors = float_model.read_layer(source, index)
         stream = float_model.run_layer(a, index, tensors, stream, list(map(len, sequences)))
     final, head = (
-        float_model.normalized(a, stream) * source.read("norm"),
+        normalized(a, stream) * source.read("norm"),
         head_name(source.tensor_names),
     )
     slabs = (slice(first, first + _HEAD_SLAB) for first in range(0, a.vocabulary, _HEAD_SLAB))
@@ -71,9 +73,7 @@ def _divergence(
     if a.logit_softcap:
         wanted = a.logit_softcap * np.tanh(wanted / a.logit_softcap)
     found = []
-    with contextlib.closing(
-        Hardware().open(bundle, bundle.manifest.target, a.context, "f16")
-    ) as backend:
+    with contextlib.closing(Hardware().open(Bundled(bundle), kv="f16")) as backend:
         sequence = CachedSequence(backend)
         for tokens in sequences:
             sequence.rewind([])

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from edgespec.bundle.layout import head_name
 from edgespec.bundle.manifest import Architecture
 from edgespec.export.calibrate import float_model
-from edgespec.export.calibrate.float_model import INPUTS, LayerTensors, relative_error
+from edgespec.export.calibrate.float_model import INPUTS, relative_error
+from edgespec.export.calibrate.float_model.attention import run_attention
+from edgespec.export.calibrate.float_model.operators import LayerTensors, normalized
 from edgespec.export.weight_file import WeightSource
 from edgespec.quant.cache import through_eight_bits, through_fixed, through_four_bits
 from edgespec.quant.compensation import feedback_of, quantize_compensated
@@ -74,7 +76,7 @@ def round_layer(
 
 def round_head(source: WeightSource, stream: Floats) -> Arrays:
     """Always compensated: the head's errors reach the logits undiluted."""
-    final = float_model.normalized(source.architecture, stream) * source.read("norm")
+    final = normalized(source.architecture, stream) * source.read("norm")
     feedback, head = feedback_of(final.T @ final), head_name(source.tensor_names)
     scaling = channel_scales(source.read(head, slice(0, _HEAD_SLAB)), feedback.importance)
     slabs = [
@@ -128,9 +130,7 @@ def cache_harms(
         return np.concatenate([entries[:_SINK_TOKENS], through_four_bits(entries[_SINK_TOKENS:])])
 
     lengths = float_model.leading(lengths, _HARM_TOKENS)
-    run = partial(
-        float_model.run_attention, architecture, index, tensors, stream[: sum(lengths)], lengths
-    )
+    run = partial(run_attention, architecture, index, tensors, stream[: sum(lengths)], lengths)
     exact = run()
     on_native = run(cache=lambda k, v: (through_eight_bits(k), through_eight_bits(v)))
     on_onnx = run(cache=lambda k, v: (through_fixed(k, peaks[0]), through_fixed(v, peaks[1])))
@@ -145,13 +145,12 @@ class CachePeaks:
     """A cache that changes nothing, and notes the largest size of each key and value channel."""
 
     def __init__(self, architecture: Architecture, index: int) -> None:
-        rotary = architecture.layers[index].rotary
-        self._pairs = 0 if rotary is None else len(architecture.rotaries[rotary].frequencies)
-        self.peaks = np.zeros((2, architecture.kv_heads, architecture.head_dim), np.float32)
+        self._pairs = (mixer := architecture.mixers[index]).pairs
+        self.peaks = np.zeros((2, mixer.kv_heads, mixer.head_dim), np.float32)
 
     def __call__(self, keys: Floats, values: Floats) -> tuple[Floats, Floats]:
         sizes, pairs = np.abs(keys), self._pairs
-        # At some later position, a pair will have turned wholly into either of its channels.
+        # At some later position, a pair will have rotated wholly into either of its channels.
         lengths = np.hypot(keys[..., :pairs], keys[..., pairs : 2 * pairs])
         sizes[..., : 2 * pairs] = np.tile(lengths, 2)
         self.peaks = np.maximum(self.peaks, [sizes.max(axis=0), np.abs(values).max(axis=0)])

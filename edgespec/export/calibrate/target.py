@@ -12,7 +12,7 @@ from edgespec.export.calibrate.calibration import Calibration
 from edgespec.export.calibrate.conversion import kept_precisions
 from edgespec.export.calibrate.weights import CalibratedWeights
 from edgespec.export.hf.checkpoint import Checkpoint
-from edgespec.export.model_writer import write_model
+from edgespec.export.model_writer import round_model, write_model
 from edgespec.export.recipe import Recipe
 from edgespec.progress import Progress, by_bytes
 from edgespec.quant.cache import allocate_bits
@@ -33,7 +33,7 @@ def refine_target(
     folder: Path,
     work: Path,
     progress: Progress,
-) -> tuple[StoredModel, Floats | None]:
+) -> tuple[StoredModel, list[Floats] | None]:
     """`rounded` is what plain rounding wrote into the folder. Also returns the cache's peaks."""
     model, peaks = rounded, None
     if recipe.calibrates:
@@ -55,9 +55,8 @@ def refine_target(
                 precisions[head] = "int8"
                 precisions |= most_repaying(harms, tensor_shapes(architecture))
             report = by_bytes(progress, "Writing the target")
-            model = write_model(
-                weights, folder, "target", "int4", report, weights.quantize, precisions | kept
-            )
+            tensors = round_model(weights, "target", "int4", weights.quantize, precisions | kept)
+            model = write_model(tensors, folder, report)
         peaks = weights.cache_peaks() if recipe.packs_cache else None
         by_layer = [
             (harms[f"layers.{index}.keys"], harms[f"layers.{index}.values"])

@@ -104,13 +104,13 @@ class CalibratedWeights:
                     harms[f"layers.{index}.{name.removesuffix('.harm')}"] = float(saved[name])
         return harms
 
-    def cache_peaks(self) -> Floats:
-        """[layers, key or value, kv_heads, head_dim]."""
+    def cache_peaks(self) -> list[Floats]:
+        """By layer, [key or value, kv_heads, head_dim]."""
         peaks = []
         for index in range(len(self.architecture.layers)):
             with np.load(self._path(f"layers.{index}")) as saved:
                 peaks.append(saved["cache.peaks"])
-        return np.stack(peaks)
+        return peaks
 
     def read(self, name: str, rows: slice | None = None) -> Floats:
         group, _, part = name.rpartition(".")

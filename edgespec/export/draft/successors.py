@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from edgespec.bundle.tables import KEY_TOKENS, Tables
 from edgespec.export.calibrate.answers import Sample
-from edgespec.runtime.speculate.drafters.contract import CANDIDATES, Context
+from edgespec.runtime.speculate.drafters.contract import CANDIDATES
+from edgespec.runtime.speculate.tree import Context
 
 _BACK_OFF = 0.7  # sightings' worth of belief in the next shorter key
 _KEPT = 12  # successors of a shorter key that carry over

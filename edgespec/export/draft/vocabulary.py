@@ -40,10 +40,10 @@ def draft_hits(draft: Backend, vocabulary: int, samples: Sequence[Sample]) -> li
     sequence, hits = CachedSequence(draft), []
     for sample in samples:
         tokens = [token if token < vocabulary else 0 for token in sample.tokens[: draft.context]]
-        guesses = (
+        drafts = (
             read_through(sequence, tokens, sample.start, 1)[0] if sample.start < len(tokens) else []
         )
-        hits.append([guess[0] == top[0] for guess, top in zip(guesses, sample.top, strict=False)])
+        hits.append([first[0] == top[0] for first, top in zip(drafts, sample.top, strict=False)])
     return hits
 
 

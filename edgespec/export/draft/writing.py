@@ -14,9 +14,10 @@ from edgespec.export.calibrate.calibration import Calibration
 from edgespec.export.calibrate.weights import CalibratedWeights
 from edgespec.export.draft import vocabulary
 from edgespec.export.hf.checkpoint import Checkpoint
-from edgespec.export.model_writer import copy_licences, write_model
+from edgespec.export.model_writer import copy_licences, round_model, write_model
 from edgespec.export.recipe import Recipe
 from edgespec.progress import Progress
+from edgespec.sources import Bundled
 
 _SMALL_WEIGHTS = 200e6  # up to here, error compensation takes well under a minute
 _COMPENSATION_TOKENS, _QUICK_TOKENS = 6144, 1024
@@ -53,20 +54,15 @@ def add_draft(
 
     def write(trimmed_ids: Sequence[int] | None) -> StoredModel:
         weights.trimmed_ids = trimmed_ids or ()
-        return write_model(
-            weights,
-            folder,
-            "draft",
-            "int4",
-            quantize=weights.quantize,
-            precisions={"embedding": "int8"},
-            trimmed_ids=trimmed_ids,
+        tensors = round_model(
+            weights, "draft", "int4", weights.quantize, {"embedding": "int8"}, trimmed_ids
         )
+        return write_model(tensors, folder)
 
     progress("Trimming the draft's head", 0)
     stored, answered = write(None), tabled.answered
     bundle = write_manifest(folder, dataclasses.replace(manifest, draft=stored))
-    with contextlib.closing(Hardware().open(bundle, stored, architecture.context)) as backend:
+    with contextlib.closing(Hardware().open(Bundled(bundle, stored))) as backend:
         hits = vocabulary.draft_hits(backend, architecture.vocabulary, answered[-_SCORED_ANSWERS:])
     hits = [[]] * (len(answered) - len(hits)) + hits
     rows, always = recipe.trim_vocab, calibration.special_tokens

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from edgespec.export.calibrate.float_model import normalized
+from edgespec.export.calibrate.float_model.operators import normalized
 from edgespec.export.early_exit.probe import Probe
 from edgespec.export.resuming import load_arrays, save_arrays
 from edgespec.quant.low_rank import LowRank, fit_low_rank

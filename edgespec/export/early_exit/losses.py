@@ -22,13 +22,13 @@ def measure_losses(
     sequence, totals = CachedSequence(backend), np.zeros((len(settings), 3))
     for done, sample in enumerate(samples, 1):
         wanted = log_softmax(answer_logits(sequence, sample.tokens, sample.start, None))
-        chances, positions = np.exp(wanted), range(sample.start, len(sample.tokens))
+        probabilities, positions = np.exp(wanted), range(sample.start, len(sample.tokens))
         for total, setting in zip(totals, settings, strict=True):
             schedule = depths.schedule(setting, sample.start)
             found = log_softmax(answer_logits(sequence, sample.tokens, sample.start, schedule))
             speedup = depths.speedup(schedule.steps(positions)) if schedule else 1
             total[0] += len(positions) / speedup
-            total[1] += np.einsum("tv,tv->", chances, wanted - found)
+            total[1] += np.einsum("tv,tv->", probabilities, wanted - found)
             total[2] += np.count_nonzero(found.argmax(axis=1) == wanted.argmax(axis=1))
         progress(done / len(samples))
     means = (totals / sum(len(sample.tokens) - sample.start for sample in samples)).tolist()
@@ -44,8 +44,8 @@ def answer_logits(
     sequence: CachedSequence, tokens: Sequence[int], start: int, schedule: Schedule | None
 ) -> Logits:
     """A row for each token from `start` on: the prediction of the one after it."""
-    sequence.extend(tokens[sequence.rewind(tokens[:start], schedule) : start], 0, bool)
-    sequence.backend.end_prompt()
+    sequence.prefill(tokens[:start], schedule)
+    sequence.end_prompt()
     rows = sequence.backend.prompt_rows
     parts = (tokens[first : first + rows] for first in range(start, len(tokens), rows))
     return np.concatenate([sequence.append(part, len(part)) for part in parts])

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from edgespec.backends.choice import Hardware
+from edgespec.backends.contract import Backend
 from edgespec.bundle.layout import adapter_shapes
 from edgespec.bundle.manifest import BLOCK, Adapters, Bundle, EarlyExit, StoredModel
 from edgespec.bundle.traffic import adapter_bytes, pass_bytes, sublayer_bytes
@@ -23,7 +23,7 @@ from edgespec.export.early_exit.probe import Probe
 from edgespec.export.early_exit.search import Trials, search_order
 from edgespec.export.recipe import Recipe
 from edgespec.export.resuming import load_arrays, save_arrays
-from edgespec.export.weight_file import place_in_order, round_to_nearest, write_weights
+from edgespec.export.weight_file import encoding, place_in_order, round_to_nearest, write_weights
 from edgespec.progress import Progress
 from edgespec.runtime.early_exit import (
     DEFAULT_SPEEDUP,
@@ -32,9 +32,7 @@ from edgespec.runtime.early_exit import (
     LoRADrop,
     SkipDecode,
 )
-
-if TYPE_CHECKING:
-    from edgespec.backends.native.backend import NativeBackend
+from edgespec.sources import Bundled
 
 _ADAPTERS_NAME = "adapters.data"
 _RANK_SHARE = 1 / 8  # of the hidden size
@@ -97,12 +95,8 @@ def prepare_early_exit(
     return dataclasses.replace(found, losses=losses)
 
 
-@contextlib.contextmanager
-def _opened(bundle: Bundle) -> Iterator[NativeBackend]:
-    target = bundle.manifest.target
-    backend = Hardware("native").open(bundle, target, target.architecture.context, "int8")
-    with contextlib.closing(backend):
-        yield cast("NativeBackend", backend)
+def _opened(bundle: Bundle) -> contextlib.closing[Backend]:
+    return contextlib.closing(Hardware("native").open(Bundled(bundle), kv="int8"))
 
 
 def _search(
@@ -138,7 +132,8 @@ def _write_adapters(bundle: Bundle, order: Sequence[int], fitted: Mapping[int, F
         raise EdgespecError(f"cannot fit adapters: {target.source} gives infinite activations")
     adapters = _placed(target, order)
     path = bundle.folder / adapters.weights
-    write_weights(path, lambda name, rows: arrays[name][rows], adapters.tensors, round_to_nearest)
+    read = encoding(adapters.tensors, lambda name, rows: arrays[name][rows], round_to_nearest)
+    write_weights(path, adapters.tensors, read)
     return adapters
 
 

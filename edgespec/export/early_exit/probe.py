@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.contract import Logits, Step
+from edgespec.backends.contract import Backend, Logits, Segment, Step, Steps
 from edgespec.bundle.manifest import Bundle
 from edgespec.bundle.reading import read_tensor
 from edgespec.export.calibrate.answers import Sample
@@ -17,19 +16,14 @@ from edgespec.quant.grid import Quantized, dequantize
 from edgespec.quant.search import Floats
 from edgespec.runtime.sequence import CachedSequence
 
-if TYPE_CHECKING:
-    from edgespec.backends.native.backend import NativeBackend
-
 Rows = NDArray[np.bool_]
+_PASS_ROWS = 256
 
 
 class Probe:
-    """A stream is [rows, hidden]: one sample after another, less the opening that all share.
+    """A stream is [rows, hidden]: one sample after another, less the opening that all share."""
 
-    It owns the backend's cache while it is in use.
-    """
-
-    def __init__(self, backend: NativeBackend, bundle: Bundle, samples: Sequence[Sample]) -> None:
+    def __init__(self, backend: Backend, bundle: Bundle, samples: Sequence[Sample]) -> None:
         self._backend, self._bundle = backend, bundle
         self.architecture = bundle.manifest.target.architecture
         self.sublayers = 2 * len(self.architecture.layers)
@@ -37,7 +31,8 @@ class Probe:
         differing = (i for i, column in enumerate(columns) if len(set(column)) > 1)
         shared = next(differing, min(sample.start for sample in samples) - 1)
         opening = CachedSequence(backend)
-        opening.extend(samples[0].tokens[opening.rewind([]) : shared], 0, bool)
+        opening.prefill(samples[0].tokens[:shared])
+        self._cache = opening.cache
         self._tokens = [token for sample in samples for token in sample.tokens[shared:]]
         ends = accumulate((len(sample.tokens) - shared for sample in samples), initial=0)
         self._spans = [slice(*span) for span in pairwise(ends)]
@@ -62,11 +57,7 @@ class Probe:
             stream[running] = self._alone(stream[running], steps[running], 0)[0]
             return stream
         for span in self._spans:
-            for rows in self._passes(span.stop - span.start):
-                part = slice(span.start + rows.start, span.start + rows.stop)
-                parents = range(rows.start - 1, rows.stop - 1)
-                self._backend.forward([0] * len(rows), parents, 0, steps[part], stream[part])
-            self._backend.commit([])
+            self._pass(range(-1, span.stop - span.start - 1), 0, steps[span], stream[span])
         return stream
 
     def logits(self, stream: Floats) -> Logits:
@@ -74,19 +65,17 @@ class Probe:
         return np.concatenate(self._alone(stream.copy(), steps, 1)[1])
 
     def _alone(
-        self, stream: Floats, steps: NDArray[np.uint8], outputs_a_row: int
+        self, stream: Floats, steps: Steps, outputs_a_row: int
     ) -> tuple[Floats, list[Logits]]:
         logits = []
-        for rows in self._passes(len(stream)):
-            count, part = len(rows), slice(rows.start, rows.stop)
-            logits.append(
-                self._backend.forward(
-                    [0] * count, [-1] * count, count * outputs_a_row, steps[part], stream[part]
-                )
-            )
-            self._backend.commit([])
+        for first in range(0, len(stream), _PASS_ROWS):
+            count = len(rows := stream[first : first + _PASS_ROWS])
+            own = steps[first : first + count]
+            logits.append(self._pass([-1] * count, count * outputs_a_row, own, rows))
         return stream, logits
 
-    def _passes(self, rows: int) -> list[range]:
-        count = -(-rows // self._backend.prompt_rows)
-        return [range(rows * i // count, rows * (i + 1) // count) for i in range(count)]
+    def _pass(self, parents: Sequence[int], outputs: int, steps: Steps, stream: Floats) -> Logits:
+        segment = Segment(self._cache, [0] * len(stream), parents, outputs, steps, stream)
+        (logits,) = self._backend.run([segment])
+        self._cache.commit([])
+        return logits

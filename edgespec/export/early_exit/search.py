@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from edgespec.backends.top import log_softmax
-from edgespec.export.calibrate.float_model import normalized
+from edgespec.export.calibrate.float_model.operators import normalized
 from edgespec.export.early_exit.probe import Probe
 from edgespec.quant.low_rank import LowRank
 from edgespec.quant.search import Floats
@@ -21,7 +21,7 @@ class Trials:
         for sublayer in range(probe.sublayers):
             self._exact.append(probe.run(sublayer, self._exact[-1], everyone))
         self._wanted = log_softmax(probe.logits(self._exact[-1][probe.answers]))
-        self._chances = np.exp(self._wanted)
+        self._probabilities = np.exp(self._wanted)
         self.streams = self._exact  # before each sublayer, with the chosen ones skipped
 
     def without(self, sublayer: int, chosen: Collection[int]) -> tuple[float, list[Floats]]:
@@ -37,7 +37,7 @@ class Trials:
             stream[~answers] = self._exact[later + 1][~answers]
             streams.append(stream)
         found = log_softmax(probe.logits(streams[-1][answers]))
-        kl = float(np.einsum("tv,tv->", self._chances, self._wanted - found)) / len(found)
+        kl = float(np.einsum("tv,tv->", self._probabilities, self._wanted - found)) / len(found)
         return kl if np.isfinite(kl) else np.inf, streams
 
 

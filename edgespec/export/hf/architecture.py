@@ -51,12 +51,12 @@ def read_architecture(family: Family, config: Settings) -> Architecture:
     for index, slides in enumerate(_sliding_layers(family, config)):
         rotary, fixed_until = _layer_rotary(family, config, head_dim, slides)
         context = min(context, fixed_until)
-        turns = family.turns(config, index)
-        if turns and rotary not in rotaries:
+        has_rope = family.has_rope(config, index)
+        if has_rope and rotary not in rotaries:
             rotaries.append(rotary)
         window = config.integer("sliding_window") if slides else 0
         layers.append(
-            Layer(window if window < context else 0, rotaries.index(rotary) if turns else None)
+            Layer(window if window < context else 0, rotaries.index(rotary) if has_rope else None)
         )
 
     def optional_number(key: str, otherwise: float) -> float:

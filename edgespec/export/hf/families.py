@@ -48,10 +48,10 @@ def _all_but_every_sixth(config: Settings, layer: int) -> bool:
     return (layer + 1) % config.integer("sliding_window_pattern", 6) != 0
 
 
-def _smollm3_turns(config: Settings, layer: int) -> bool:
+def _smollm3_has_rope(config: Settings, layer: int) -> bool:
     if not config.has("no_rope_layers"):
         return (layer + 1) % config.integer("no_rope_layer_interval", 4) != 0
-    # Despite the name, 1 marks a layer that does turn.
+    # Despite the name, 1 marks a layer that has rope.
     flag = config.items("no_rope_layers", config.integer("num_hidden_layers"))[layer]
     if flag not in (0, 1):
         raise config.refusal("no_rope_layers", "it must hold zeros and ones")
@@ -63,7 +63,7 @@ class Family:
     tensors: Mapping[str, str]
     defaults: Mapping[str, object] = field(default_factory=dict)  # where config.json is silent
     slides: LayerRule | None = None  # which layers have the window, unless layer_types says
-    turns: LayerRule = _always  # which layers have rotary positions
+    has_rope: LayerRule = _always
     partial_rotary: bool = False
     norm_offset: float = 0.0  # added to the stored weight of every norm
     scales_embedding: bool = False  # by the square root of the hidden size
@@ -139,7 +139,7 @@ FAMILIES: Mapping[str, Family] = {
             "tie_word_embeddings": True,
             "use_sliding_window": False,
         },
-        slides=lambda config, layer: not _smollm3_turns(config, layer),
-        turns=_smollm3_turns,
+        slides=lambda config, layer: not _smollm3_has_rope(config, layer),
+        has_rope=_smollm3_has_rope,
     ),
 }

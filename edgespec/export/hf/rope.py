@@ -118,13 +118,15 @@ def read_rotary(
         raise holder.refusal("rope_theta", "it must exceed 1")
     holder = settings if settings.has("partial_rotary_factor") else config
     share = holder.number("partial_rotary_factor", 1.0)
-    turning = int(head_dim * share)
-    if share != 1 and (not partial or share > 1 or turning < 2 or turning % 2):
-        raise holder.refusal("partial_rotary_factor", "this model cannot turn that part of a head")
+    rotated = int(head_dim * share)
+    if share != 1 and (not partial or share > 1 or rotated < 2 or rotated % 2):
+        raise holder.refusal(
+            "partial_rotary_factor", "this model cannot rotate that part of a head"
+        )
 
     context = config.integer("max_position_embeddings")
     original = config.integer(_ORIGINAL, settings.integer(_ORIGINAL, context))
-    frequencies = theta ** -(np.arange(0, turning, 2, dtype=np.float64) / turning)
+    frequencies = theta ** -(np.arange(0, rotated, 2, dtype=np.float64) / rotated)
     scaled = scaling(settings, _Unscaled(frequencies, theta, context, original))
     # Rounded to float32, so that the manifest does not depend on the last bit of a platform's pow.
     return Rotary(

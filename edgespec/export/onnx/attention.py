@@ -1,194 +1,58 @@
-"""Rotation and attention over a token tree, in fused operators and in plain ones."""
+"""The attention block in an ONNX graph."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
-from edgespec.bundle.manifest import Architecture, Rotary
-from edgespec.export.onnx.builder import CONTRIB, GraphBuilder
-from edgespec.quant.cache import fixed_steps
+from edgespec.bundle.manifest import Attention
+from edgespec.export.onnx.builder import GraphBuilder
+from edgespec.export.onnx.operators import Angles, Fused, Operators
 from edgespec.quant.search import Floats
-
-_PACKING = {"k_quant_type": "PER_CHANNEL", "v_quant_type": "PER_CHANNEL", "kv_cache_bit_width": 8}
 
 
 @dataclass(frozen=True)
-class Angles:
-    pairs: int
-    cosines: ir.Value  # [rows, pairs]
-    sines: ir.Value
+class View:
+    """What one layer's attention is given, besides the stream."""
+
+    past: Sequence[ir.Value]
+    mask: ir.Value
+    angles: Angles | None  # of the rows
+    slot_angles: Angles | None  # where the keys' bias is kept apart, and rotates
+    peaks: Floats | None  # for an 8-bit cache
 
 
-def soft_cap(graph: GraphBuilder, x: ir.Value, cap: float) -> ir.Value:
-    return graph.scale(graph.op("Tanh", graph.scale(x, 1 / cap)), cap) if cap else x
+def attention(
+    graph: GraphBuilder, ops: Operators, a: Attention, prefix: str, before: ir.Value, view: View
+) -> list[ir.Value]:
+    """The stream, and then the cache's two outputs."""
+    x = ops.norm(before, prefix + "attention_norm")
 
+    # An 8-bit cache holds keys and values without their biases, which would swamp them.
+    key_apart = view.peaks is not None and not graph.has(prefix + "k_norm")
+    value_apart = view.peaks is not None and graph.has(prefix + "v_bias")
 
-def _turn(
-    graph: GraphBuilder, x: ir.Value, y: ir.Value, cosines: ir.Value, sines: ir.Value
-) -> tuple[ir.Value, ir.Value]:
-    op = graph.op
-    return (
-        op("Sub", op("Mul", x, cosines), op("Mul", y, sines)),
-        op("Add", op("Mul", y, cosines), op("Mul", x, sines)),
-    )
+    def for_each_head(bias: str) -> ir.Value:
+        shared = [head * a.kv_heads // a.heads for head in range(a.heads)]
+        by_head = graph.reshape(graph.stored(prefix + bias), a.kv_heads, a.head_dim)
+        return graph.reshape(graph.op("Gather", by_head, graph.integers(shared)), -1)
 
+    def positioned(name: str, heads: int, biased: bool = True) -> ir.Value:
+        y = ops.linear(x, name, biased)
+        if graph.has(f"{name}_norm"):
+            y = ops.norm(graph.reshape(y, 1, -1, a.head_dim), f"{name}_norm")
+            y = graph.reshape(y, 1, -1, heads * a.head_dim)
+        return ops.rotate(a, y, heads, view.angles) if view.angles else y
 
-class FusedAttention:
-    """The new rows take the last of the mask's slots. Cache outputs may alias the inputs."""
-
-    def __init__(
-        self,
-        graph: GraphBuilder,
-        architecture: Architecture,
-        positions: ir.Value,
-        peaks: Floats | None,
-    ) -> None:
-        """With `peaks`, [layers, key or value, kv_heads, head_dim], the cache has 8 bits."""
-        self._graph, self._architecture, self._peaks = graph, architecture, peaks
-        rows = graph.op("Squeeze", graph.op("Shape", positions))
-        row_numbers = graph.op("Range", graph.integers(0), rows, graph.integers(1))
-        self._row_numbers = graph.reshape(row_numbers, 1, -1)
-        self._lengths: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
-
-    def angles(self, positions: ir.Value, rotary: Rotary) -> Angles:
-        """Computed for the rows at hand, as a table for a long context takes tens of megabytes."""
-        graph = self._graph
-        column = graph.reshape(graph.to_float(positions), -1, 1)
-        angles = graph.op("Mul", column, graph.floats(rotary.frequencies))
-        cosines, sines = (graph.scale(graph.op(f, angles), rotary.scale) for f in ("Cos", "Sin"))
-        return Angles(len(rotary.frequencies), cosines, sines)
-
-    def rotate(self, x: ir.Value, heads: int, angles: Angles) -> ir.Value:
-        return self._graph.op(
-            f"{CONTRIB}.RotaryEmbedding",
-            x,
-            self._row_numbers,
-            angles.cosines,
-            angles.sines,
-            num_heads=heads,
-            rotary_embedding_dim=2 * angles.pairs,
-        )
-
-    def bias_scores(self, queries: ir.Value, key_bias: ir.Value, of_slots: Angles) -> ir.Value:
-        """What a key bias, [heads * head_dim], adds to the scores: [1, heads, rows, slots].
-
-        Channels that do not turn add the same to all of a row's scores, and so are left out.
-        """
-        graph, op, a, pairs = self._graph, self._graph.op, self._architecture, of_slots.pairs
-
-        def halves(x: ir.Value) -> list[ir.Value]:  # each [1, heads, rows, pairs]
-            x = op("Transpose", graph.reshape(x, 1, -1, a.heads, a.head_dim), perm=[0, 2, 1, 3])
-            ends = [(0, pairs, 3), (pairs, 2 * pairs, 3)]
-            return [op("Slice", x, *(graph.integers([n]) for n in end)) for end in ends]
-
-        (x, y), (first, second) = halves(graph.scale(queries, a.attention_scale)), halves(key_bias)
-        factors = op("Concat", *_turn(graph, x, y, first, op("Neg", second)), axis=3)
-        angles = op("Concat", of_slots.cosines, of_slots.sines, axis=1)
-        return op("MatMul", factors, op("Transpose", angles, perm=[1, 0]))
-
-    def attend(
-        self,
-        layer: int,
-        qkv: Sequence[ir.Value],
-        past: Sequence[ir.Value],
-        mask: ir.Value,
-        added: ir.Value | None = None,
-    ) -> Sequence[ir.Value]:
-        """The mixed values, then the cache's two outputs. `added` goes into the scores."""
-        graph, a, packing = self._graph, self._architecture, {}
-        if mask not in self._lengths:
-            slots, int32 = graph.op("Shape", mask, start=3), int(ir.DataType.INT32)
-            self._lengths[mask] = (
-                graph.op("Cast", graph.op("Sub", slots, graph.integers(1)), to=int32),
-                graph.op("Cast", graph.op("Squeeze", slots), to=int32),
-            )
-        scales: list[ir.Value | None] = []
-        if self._peaks is not None:
-            packing = _PACKING
-            steps = fixed_steps(self._peaks[layer])
-            scales = [None, *(graph.floats(side[None, :, None]) for side in steps)]  # no head sink
-        # The operator's own causal mask goes by slot, and so hides no ancestor. Its window would.
-        return graph.op_with_outputs(
-            3,
-            f"{CONTRIB}.GroupQueryAttention",
-            *(*qkv, *past, *self._lengths[mask]),
-            *(None, None, None),  # cosines, sines and positions: the rotation is already done
-            mask if added is None else graph.op("Add", mask, added),
-            *scales,
-            num_heads=a.heads,
-            kv_num_heads=a.kv_heads,
-            scale=float(a.attention_scale),
-            softcap=float(a.attention_softcap),
-            **packing,
-        )
-
-
-class PlainAttention:
-    """The mask's slots are the cache's whole capacity and then the new rows. No cache is copied."""
-
-    def __init__(self, graph: GraphBuilder, architecture: Architecture) -> None:
-        self._graph, self._architecture = graph, architecture
-
-    def angles(self, positions: ir.Value, rotary: Rotary) -> Angles:
-        """The sum of a coarse and a fine angle, each from a small table.
-
-        Providers that compute in float16 cannot hold position * frequency itself.
-        """
-        graph, op = self._graph, self._graph.op
-        base = math.isqrt(self._architecture.context) + 1
-
-        def looked_up(digits: ir.Value, unit: int, scale: float) -> list[ir.Value]:
-            table = np.outer(np.arange(base) * unit, rotary.frequencies)
-            return [op("Gather", graph.floats(f(table) * scale), digits) for f in (np.cos, np.sin)]
-
-        coarse = op("Div", positions, graph.integers(base))
-        fine = op("Sub", positions, op("Mul", coarse, graph.integers(base)))
-        turned = _turn(graph, *looked_up(coarse, base, rotary.scale), *looked_up(fine, 1, 1))
-        return Angles(len(rotary.frequencies), *turned)
-
-    def rotate(self, x: ir.Value, heads: int, angles: Angles) -> ir.Value:
-        graph, head_dim, pairs = self._graph, self._architecture.head_dim, angles.pairs
-        op = graph.op
-        sizes = [size for size in (pairs, pairs, head_dim - 2 * pairs) if size]
-        by_head = graph.reshape(x, -1, heads, head_dim)
-        first, second, *still = graph.op_with_outputs(
-            len(sizes), "Split", by_head, graph.integers(sizes), axis=2
-        )
-        cosines, sines = (graph.reshape(t, -1, 1, pairs) for t in (angles.cosines, angles.sines))
-        turned = _turn(graph, first, second, cosines, sines)
-        return graph.reshape(op("Concat", *turned, *still, axis=2), 1, -1, heads * head_dim)
-
-    def attend(
-        self, layer: int, qkv: Sequence[ir.Value], past: Sequence[ir.Value], mask: ir.Value
-    ) -> Sequence[ir.Value]:
-        """The mixed values, then the new keys and values."""
-        graph, a = self._graph, self._architecture
-        op = graph.op
-
-        def heads_first(x: ir.Value, heads: int) -> ir.Value:
-            return op("Transpose", graph.reshape(x, 1, -1, heads, a.head_dim), perm=[0, 2, 1, 3])
-
-        def regrouped(x: ir.Value, groups: int) -> ir.Value:
-            return graph.reshape(x, 1, groups, -1, 0)  # 0 keeps the last dimension
-
-        (q, k, v), (past_keys, past_values) = qkv, past
-        keys, values = heads_first(k, a.kv_heads), heads_first(v, a.kv_heads)
-
-        # Heads that share a key head become its rows: [1, kv_heads, sharing * rows, head_dim].
-        queries = regrouped(heads_first(graph.scale(q, a.attention_scale), a.heads), a.kv_heads)
-        products = [
-            op("MatMul", queries, op("Transpose", part, perm=[0, 1, 3, 2]))
-            for part in (past_keys, keys)
-        ]
-        scores = soft_cap(graph, op("Concat", *products, axis=3), a.attention_softcap)
-        chances = op("Softmax", op("Add", regrouped(scores, a.heads), mask), axis=-1)
-        sizes = op("Concat", *(op("Shape", t, start=2, end=3) for t in (past_keys, keys)), axis=0)
-        of_past, of_new = graph.op_with_outputs(
-            2, "Split", regrouped(chances, a.kv_heads), sizes, axis=3
-        )
-        mixed = op("Add", op("MatMul", of_past, past_values), op("MatMul", of_new, values))
-        rows_first = op("Transpose", regrouped(mixed, a.heads), perm=[0, 2, 1, 3])
-        return graph.reshape(rows_first, 1, -1, a.heads * a.head_dim), keys, values
+    q, k = positioned(prefix + "q", a.heads), positioned(prefix + "k", a.kv_heads, not key_apart)
+    qkv = q, k, ops.linear(x, prefix + "v", not value_apart)
+    if isinstance(ops, Fused):
+        angles = view.slot_angles
+        added = ops.bias_scores(a, q, for_each_head("k_bias"), angles) if angles else None
+        mixed, *cache = ops.attend(a, qkv, view.past, view.mask, view.peaks, added)
+    else:
+        mixed, *cache = ops.attend(a, qkv, view.past, view.mask)
+    if value_apart:
+        mixed = graph.op("Add", mixed, for_each_head("v_bias"))
+    update = ops.norm(ops.linear(mixed, prefix + "o"), prefix + "attention_out_norm")
+    return [graph.op("Add", before, update), *cache]

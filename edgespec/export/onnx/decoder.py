@@ -8,23 +8,24 @@ import onnx_ir as ir
 from edgespec.bundle import graph_names as names
 from edgespec.bundle.layout import has_separable_key_bias, head_name
 from edgespec.bundle.manifest import Adapters, StoredModel
-from edgespec.export.onnx.attention import Angles, FusedAttention, PlainAttention, soft_cap
+from edgespec.export.onnx.attention import View, attention
 from edgespec.export.onnx.builder import GraphBuilder
+from edgespec.export.onnx.dense import dense
+from edgespec.export.onnx.operators import Angles, Fused, Operators, Plain, soft_cap
 from edgespec.quant.search import Floats
 
-# MatMulNBits may round its input to int8 at level 4, which is several times faster on a CPU.
-_INT8_ACCURACY = 4
 _FLOAT = ir.DataType.FLOAT
-_HEADROOM = 1 / 8  # keeps the reciprocal of any float16 a normal float16
 
 Values = Sequence[ir.Value]
 
 
 class Decoder:
-    """Activations are [1, rows, width]."""
-
     def __init__(
-        self, model: StoredModel, kind: str, peaks: Floats | None, adapters: Adapters | None = None
+        self,
+        model: StoredModel,
+        kind: str,
+        peaks: Sequence[Floats] | None,
+        adapters: Adapters | None = None,
     ) -> None:
         self._model, self._kind = model, kind
         self._architecture = a = model.architecture
@@ -39,12 +40,11 @@ class Decoder:
         self._kept = None
         if kind == names.RESIDENT:
             self._kept = graph.input(names.KEPT, ir.DataType.INT64, ["capacity"])
-        self._attention = (
-            FusedAttention(graph, a, positions, peaks if self._packed else None)
-            if self._fused
-            else PlainAttention(graph, a)
-        )
-        self._angles = [self._attention.angles(positions, rotary) for rotary in a.rotaries]
+        self._peaks = peaks if self._packed else None
+        self._ops: Operators = Plain(graph, a.norm_epsilon, a.context)
+        if self._fused:
+            self._ops = Fused(graph, a.norm_epsilon, positions)
+        self._angles = {rope: self._ops.angles(positions, rope) for rope in a.rotaries}
         self._slot_angles = self._declare_slot_angles() if self._packed else {}
 
     def build(self) -> bytes:
@@ -54,9 +54,9 @@ class Decoder:
         for layer in range(len(a.layers)):
             x = self._layer(x, layer)
         self._end_layers()
-        x = self._norm(graph.op("Gather", x, self._logit_rows, axis=1), "norm")
+        x = self._ops.norm(graph.op("Gather", x, self._logit_rows, axis=1), "norm")
         head = head_name(self._model.tensors)
-        logits = soft_cap(graph, self._linear(x, head), a.logit_softcap)
+        logits = soft_cap(graph, self._ops.linear(x, head), a.logit_softcap)
         logits = graph.op("Squeeze", logits, graph.integers([0]))
         graph.output(logits, names.LOGITS, ["outputs", self._model.tensors[head].shape[0]])
         return graph.serialize()
@@ -71,7 +71,7 @@ class Decoder:
         return [masks[window] for window in windows]
 
     def _declare_slot_angles(self) -> dict[int, Angles]:
-        """For each layer whose keys have a bias that turns."""
+        """For each layer whose keys have a bias that rotates."""
         a, inputs, angles, by_layer = self._architecture, {}, {}, {}
         for index, layer in enumerate(a.layers):
             if layer.rotary is not None and has_separable_key_bias(self._model.tensors, index):
@@ -79,7 +79,7 @@ class Decoder:
                 if name not in inputs:
                     inputs[name] = self._graph.input(name, ir.DataType.INT64, [size])
                 if (key := (name, layer.rotary)) not in angles:
-                    angles[key] = self._attention.angles(inputs[name], a.rotaries[layer.rotary])
+                    angles[key] = self._ops.angles(inputs[name], a.rotaries[layer.rotary])
                 by_layer[index] = angles[key]
         return by_layer
 
@@ -88,13 +88,16 @@ class Decoder:
         return names.slot_positions(), "slots"
 
     def _layer(self, x: ir.Value, index: int) -> ir.Value:
-        graph, a = self._graph, self._architecture
+        graph, a, prefix = self._graph, self._architecture.mixers[index], f"layers.{index}."
         dtype = ir.DataType.INT8 if self._packed else _FLOAT
         shape = (1, a.kv_heads, "capacity" if self._kept is None else "stored", a.head_dim)
         past = [graph.input(name, dtype, shape) for name in names.cache_inputs(index)]
         if self._kept is not None:
             past = [graph.op("Gather", entries, self._kept, axis=2) for entries in past]
-        x, *cache = self._sublayer(2 * index, partial(self._attend, x, index, past), x, *past)
+        angles = (self._angles[a.rope] if a.rope else None), self._slot_angles.get(index)
+        view = View(past, self._masks[index], *angles, self._peaks[index] if self._peaks else None)
+        mixer = partial(attention, graph, self._ops, a, prefix, x, view)
+        x, *cache = self._sublayer(2 * index, mixer, x, *past)
         if self._kept is not None:
             cache = [graph.op("Concat", *pair, axis=2) for pair in zip(past, cache, strict=True)]
         whole = self._fused or self._kept is not None
@@ -102,7 +105,8 @@ class Decoder:
         outputs = names.cache_outputs(self._kind if whole else names.PLAIN, index)
         for value, name in zip(cache, outputs, strict=True):
             graph.output(value, name, shape, dtype)
-        return self._sublayer(2 * index + 1, partial(self._feed_forward, x, index), x)[0]
+        ffn = partial(dense, graph, self._ops, self._architecture.ffns[index], prefix, x)
+        return self._sublayer(2 * index + 1, ffn, x)[0]
 
     def _sublayer(self, sublayer: int, run: Callable[[], Values], *unchanged: ir.Value) -> Values:
         """`run` gives the stream and any cache outputs; `unchanged` are those before it."""
@@ -110,89 +114,3 @@ class Decoder:
 
     def _end_layers(self) -> None:
         pass
-
-    def _attend(self, before: ir.Value, index: int, past: Values) -> Values:
-        graph, a, prefix = self._graph, self._architecture, f"layers.{index}."
-        layer = a.layers[index]
-        x = self._norm(before, prefix + "attention_norm")
-
-        # An 8-bit cache holds keys and values without their biases, which would swamp them.
-        key_apart = self._packed and has_separable_key_bias(self._model.tensors, index)
-        value_apart = self._packed and graph.has(prefix + "v_bias")
-
-        def for_each_head(bias: str) -> ir.Value:
-            shared = [head * a.kv_heads // a.heads for head in range(a.heads)]
-            by_head = graph.reshape(graph.stored(prefix + bias), a.kv_heads, a.head_dim)
-            return graph.reshape(graph.op("Gather", by_head, graph.integers(shared)), -1)
-
-        def positioned(name: str, heads: int, biased: bool = True) -> ir.Value:
-            y = self._linear(x, name, biased)
-            if graph.has(f"{name}_norm"):
-                y = self._norm(graph.reshape(y, 1, -1, a.head_dim), f"{name}_norm")
-                y = graph.reshape(y, 1, -1, heads * a.head_dim)
-            if layer.rotary is None:
-                return y
-            return self._attention.rotate(y, heads, self._angles[layer.rotary])
-
-        q, k = (
-            positioned(prefix + "q", a.heads),
-            positioned(prefix + "k", a.kv_heads, not key_apart),
-        )
-        v, attention = self._linear(x, prefix + "v", not value_apart), self._attention
-        if index in self._slot_angles and isinstance(attention, FusedAttention):
-            added = attention.bias_scores(q, for_each_head("k_bias"), self._slot_angles[index])
-            mixed, *cache = attention.attend(index, (q, k, v), past, self._masks[index], added)
-        else:
-            mixed, *cache = attention.attend(index, (q, k, v), past, self._masks[index])
-        if value_apart:
-            mixed = graph.op("Add", mixed, for_each_head("v_bias"))
-        update = self._norm(self._linear(mixed, prefix + "o"), prefix + "attention_out_norm")
-        return graph.op("Add", before, update), *cache
-
-    def _feed_forward(self, before: ir.Value, index: int) -> Values:
-        op, prefix = self._graph.op, f"layers.{index}."
-        x = self._norm(before, prefix + "ffn_norm")
-        gate = self._linear(x, prefix + "gate")
-        if self._architecture.activation == "silu":
-            gate = op("Mul", gate, op("Sigmoid", gate))
-        else:
-            gate = op("Gelu", gate, approximate="tanh")
-        gated = op("Mul", gate, self._linear(x, prefix + "up"))
-        update = self._norm(self._linear(gated, prefix + "down"), prefix + "ffn_out_norm")
-        return [op("Add", before, update)]
-
-    def _linear(self, x: ir.Value, name: str, biased: bool = True) -> ir.Value:
-        graph = self._graph
-        y = graph.product(x, name, _INT8_ACCURACY if self._fused else 0)
-        return (
-            graph.op("Add", y, graph.stored(f"{name}_bias"))
-            if biased and graph.has(f"{name}_bias")
-            else y
-        )
-
-    def _norm(self, x: ir.Value, name: str) -> ir.Value:
-        """The named norm, if the model has it."""
-        graph = self._graph
-        if not graph.has(name):
-            return x
-        normalise = _normalise if self._fused else _normalise_within_float16
-        unit = normalise(graph, x, self._architecture.norm_epsilon)
-        return graph.op("Mul", unit, graph.stored(name))
-
-
-def _normalise(graph: GraphBuilder, x: ir.Value, epsilon: float) -> ir.Value:
-    """x / rms(x), in the spelling that ONNX Runtime fuses into one operator."""
-    op = graph.op
-    mean_square = op("ReduceMean", op("Pow", x, graph.floats(2)), graph.integers([-1]))
-    return op("Div", x, op("Sqrt", op("Add", mean_square, graph.floats(epsilon))))
-
-
-def _normalise_within_float16(graph: GraphBuilder, x: ir.Value, epsilon: float) -> ir.Value:
-    """The same, in units of the row's peak: activations reach thousands, whose squares overflow."""
-    op, last_axis = graph.op, graph.integers([-1])
-    x, floor = graph.scale(x, _HEADROOM), graph.floats(epsilon**0.5 * _HEADROOM)
-    peak = op("Add", op("ReduceMax", op("Abs", x), last_axis), floor)
-    relative, floor = op("Div", x, peak), op("Div", floor, peak)
-    mean_square = op("ReduceMean", op("Mul", relative, relative), last_axis)
-    rms = op("Sqrt", op("Add", mean_square, op("Mul", floor, floor)))
-    return op("Div", x, op("Mul", rms, peak))

@@ -1,6 +1,6 @@
 """The decoder with each sublayer in a branch, so that a pass reads only what it runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -12,7 +12,7 @@ from edgespec.quant.search import Floats
 
 class GatedDecoder(Decoder):
     def __init__(
-        self, model: StoredModel, kind: str, peaks: Floats | None, early_exit: EarlyExit
+        self, model: StoredModel, kind: str, peaks: Sequence[Floats] | None, early_exit: EarlyExit
     ) -> None:
         super().__init__(model, kind, peaks, early_exit.adapters)
         graph, sublayers = self._graph, [2 * len(model.architecture.layers)]
@@ -40,8 +40,8 @@ class GatedDecoder(Decoder):
 
         def adapt() -> Values:
             prefix, place = f"adapters.{sublayer}.", self._adapted.index(sublayer)
-            low = self._linear(self._norm(before, prefix + "norm"), prefix + "in")
-            update = op("Add", self._linear(low, prefix + "out"), graph.stored(prefix + "bias"))
+            low = self._ops.linear(self._ops.norm(before, prefix + "norm"), prefix + "in")
+            update = op("Add", self._ops.linear(low, prefix + "out"), graph.stored(prefix + "bias"))
             estimate = op("Add", before, update)
             miss = op("Gather", self._carried, graph.integers([place]))
             repaired = op("Add", estimate, op("Mul", miss, graph.stored(prefix + "carry")))

@@ -16,7 +16,7 @@ def write_graphs(
     role: str,
     model: StoredModel,
     *,
-    cache_peaks: Floats | None = None,
+    cache_peaks: Sequence[Floats] | None = None,
     early_exit: EarlyExit | None = None,
     fixed_kinds: Sequence[str] = (),
 ) -> StoredModel:
@@ -27,7 +27,7 @@ def write_graphs(
     if model.architecture.attention_softcap and "layers.0.k_bias" in model.tensors:
         cache_peaks = None  # the operator would cap the scores before the bias's share is added
     fused = [names.FUSED] if cache_peaks is None else [names.FUSED, names.PACKED]
-    if model.architecture.head_dim % _FUSED_HEAD_MULTIPLE:
+    if any(mixer.head_dim % _FUSED_HEAD_MULTIPLE for mixer in model.architecture.mixers):
         fused = []
     gated = [names.gated(kind) for kind in fused if early_exit]
     kinds = (*fused, *gated, names.PLAIN, names.RESIDENT, *fixed_kinds)

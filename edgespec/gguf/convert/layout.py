@@ -32,7 +32,7 @@ _LAYER_TENSORS = {
     "down": "ffn_down",
     "ffn_out_norm": "post_ffw_norm",
 }
-_TURNS_NEIGHBOURS = ("llama", "smollm3")  # the others turn halves, as a bundle does
+_ROTATES_NEIGHBOURS = ("llama", "smollm3")  # the others rotate halves, as a bundle does
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}  # llama.cpp knows those by their layers
 
 
@@ -46,7 +46,7 @@ def gguf_name(name: str) -> str:
 
 def row_order(kind: str, name: str, rows: int, a: Architecture) -> NDArray[np.intp] | None:
     """For each row in the file, which of the bundle's it is. None if the order is the same."""
-    if kind not in _TURNS_NEIGHBOURS or not name.endswith((".q", ".k", ".q_bias", ".k_bias")):
+    if kind not in _ROTATES_NEIGHBOURS or not name.endswith((".q", ".k", ".q_bias", ".k_bias")):
         return None
     pairs, head = len(a.rotaries[0].frequencies), np.arange(a.head_dim)
     head[: 2 * pairs] = head[: 2 * pairs].reshape(2, pairs).T.ravel()
@@ -165,7 +165,7 @@ def _layers(
     layers, used = [], dict[Rotary, int]()
     for index in range(count):
         windowed = bool(window and slides[index])
-        turns = kind != "smollm3" or (index + 1) % 4
-        rotary = used.setdefault(rotaries[windowed], len(used)) if turns else None
+        has_rope = kind != "smollm3" or (index + 1) % 4
+        rotary = used.setdefault(rotaries[windowed], len(used)) if has_rope else None
         layers.append(Layer(window if windowed and window < context else 0, rotary))
     return tuple(layers), tuple(used)

@@ -104,7 +104,7 @@ def _check_read_back(checkpoint: Checkpoint, settings: GgufSettings) -> None:
     if [layer.window for layer in found.layers] != [layer.window for layer in wanted.layers]:
         raise GgufUnsupported(checkpoint, "a sliding window that llama.cpp would not apply")
     if found.layers != wanted.layers or not all(map(_alike, found.rotaries, wanted.rotaries)):
-        raise GgufUnsupported(checkpoint, "rotary positions that llama.cpp would turn otherwise")
+        raise GgufUnsupported(checkpoint, "rotary positions that llama.cpp would rotate otherwise")
     for field in dataclasses.fields(Architecture):
         ours, theirs = getattr(wanted, field.name), getattr(found, field.name)
         same = np.isclose(ours, theirs) if isinstance(ours, float) else ours == theirs

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from edgespec.backends.native.extension import chosen_kernels
 from edgespec.cache import shelf
 from edgespec.device import cpu_name
 from edgespec.errors import UsageError
 from edgespec.export.hf.checkpoint import Checkpoint, open_checkpoint
-from edgespec.loading import Loading, load_parts
+from edgespec.loading import Loading
 from edgespec.progress import Progress
 from edgespec.prompts import Prompt, builtin_prompts, even_sample
 from edgespec.report.bandwidth import memory_bandwidth
@@ -25,7 +26,7 @@ from edgespec.report.peers.contract import PRECISIONS, Timing
 from edgespec.report.quality.cases import encode, prompt_cases
 from edgespec.report.quality.reference import source_checkpoint
 from edgespec.report.quality.tradeoffs import Comparison, check_comparison, measure_tradeoffs
-from edgespec.runtime.parts import Parts
+from edgespec.runtime.model import Model
 
 _BUILTIN_LIMIT = 12
 _TUNING_PROMPTS = 4
@@ -54,25 +55,25 @@ class _Contender:
 
 def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
     loading = plan.loading
-    parts = load_parts(loading, progress)
-    hardware, backend = parts.hardware, parts.target.backend.name
+    model = loading.open(progress)
+    hardware, backend = model.hardware, model.target.name
     with contextlib.ExitStack() as closing:
-        closing.callback(parts.close)
-        runner, target = Runner(parts), parts.facts
-        check_comparison(parts, plan.comparison)
-        prompts = _prompts(parts, plan)
-        cases = [_case(parts, prompt, number) for number, prompt in enumerate(prompts, 1)]
+        closing.callback(model.close)
+        runner, target = Runner(model), model.source.facts
+        check_comparison(model, plan.comparison)
+        prompts = _prompts(model, plan)
+        cases = [_case(model, prompt, number) for number, prompt in enumerate(prompts, 1)]
         # Nothing is tuned or warmed on the prompts that are measured.
-        room = parts.target.backend.context // 2
+        room = model.context // 2
         tuning = [
-            encode(parts.codec, prompt)[-room:]
+            encode(model.codec, prompt)[-room:]
             for prompt in even_sample(builtin_prompts("calibration"), _TUNING_PROMPTS)
         ]
         progress("Measuring memory", 0)
         load_seconds, peak_memory = measure_memory(loading, cases, plan.max_tokens)
         bandwidth = memory_bandwidth(hardware.threads)
         progress("Measuring memory", 1)
-        setup = partial(_peer_setup, plan, parts, [*tuning, *(c.prompt for c in cases)], progress)
+        setup = partial(_peer_setup, plan, model, [*tuning, *(c.prompt for c in cases)], progress)
         rivals = [
             open_rival(name, setup(), tuning, closing, partial(progress, f"Tuning {name}"))
             for name in plan.against
@@ -83,20 +84,21 @@ def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
         contended_cores = contention()
         peers = {rival.note.name: rival.peer for rival in rivals if rival.peer}
         pass_costs = measure_passes(
-            parts.target, peers, plan.pass_context, partial(progress, "Timing passes")
+            model.scheduler.idle_sequence(),
+            peers,
+            plan.pass_context,
+            partial(progress, "Timing passes"),
         )
         answers = [timing.tokens for timing in series[figures.PLAIN].timings]
         trimming = sweep_head_sizes(
             runner, cases, answers, plan.max_tokens, partial(progress, "Trimming the draft")
         )
         asked = [prompt for prompt in prompts if prompt.messages is not None]
-        graded = (
-            prompt_cases(asked, parts.codec, runner.model.context, plan.max_tokens) if asked else []
-        )
-        tradeoffs = measure_tradeoffs(parts, loading, graded, plan.comparison, progress)
+        graded = prompt_cases(asked, model.codec, model.context, plan.max_tokens) if asked else []
+        tradeoffs = measure_tradeoffs(model, loading, graded, plan.comparison, progress)
     bandwidth = max(bandwidth, memory_bandwidth(hardware.threads))
-    draft = parts.draft_source.facts if parts.draft_source else None
-    kernels = hardware.kernels if backend == "native" else None
+    draft = model.draft_source.facts if model.draft_source else None
+    kernels = chosen_kernels() if backend == "native" else None
     return figures.Report(
         figures.Device(cpu_name(), backend, kernels, hardware.threads, bandwidth, contended_cores),
         figures.Workload(
@@ -125,19 +127,19 @@ def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
     )
 
 
-def _prompts(parts: Parts, plan: Plan) -> Sequence[Prompt]:
+def _prompts(model: Model, plan: Plan) -> Sequence[Prompt]:
     prompts, limit = plan.prompts, plan.limit
     if prompts is None:
-        room, builtin = parts.target.backend.context - 2, builtin_prompts("benchmark")
+        room, builtin = model.context - 2, builtin_prompts("benchmark")
         prompts = [
-            prompt for prompt in builtin if len(encode(parts.codec, prompt)) <= room
+            prompt for prompt in builtin if len(encode(model.codec, prompt)) <= room
         ] or builtin
         limit = _BUILTIN_LIMIT if limit is None else limit
     return even_sample(prompts, limit)
 
 
-def _case(parts: Parts, prompt: Prompt, number: int) -> Case:
-    tokens, context = encode(parts.codec, prompt), parts.target.backend.context
+def _case(model: Model, prompt: Prompt, number: int) -> Case:
+    tokens, context = encode(model.codec, prompt), model.context
     if len(tokens) >= context:
         raise UsageError(
             f"prompt {number} has {len(tokens)} tokens, but the context holds {context}"
@@ -146,24 +148,24 @@ def _case(parts: Parts, prompt: Prompt, number: int) -> Case:
 
 
 def _peer_setup(
-    plan: Plan, parts: Parts, prompts: list[list[int]], progress: Progress
+    plan: Plan, model: Model, prompts: list[list[int]], progress: Progress
 ) -> PeerSetup:
     def checkpoint(role: str) -> Checkpoint:
         if role == "draft" and draft:
             return source_checkpoint(plan.loading.draft, draft.facts, "--draft CHECKPOINT")
         if plan.checkpoint:
             return open_checkpoint(plan.checkpoint)
-        return source_checkpoint(plan.loading.source, parts.facts, "--checkpoint DIR")
+        return source_checkpoint(plan.loading.source, model.source.facts, "--checkpoint DIR")
 
     longest = max(*map(len, prompts), plan.pass_context) + max(plan.max_tokens, 64) + ROWS[-1]
-    draft, precision = parts.draft_source, parts.facts.precision
+    draft, precision = model.draft_source, model.source.facts.precision
     return PeerSetup(
         target="target",
         draft="draft" if draft else None,
         precision="f16" if precision == "f32" else precision if precision in PRECISIONS else "int4",
-        threads=parts.hardware.threads,
-        context=min(longest, parts.target.backend.context),
-        stop_tokens=parts.codec.stop_tokens,
+        threads=model.hardware.threads,
+        context=min(longest, model.context),
+        stop_tokens=model.codec.stop_tokens,
         cache=shelf("peers"),
         notify=lambda message: progress(message, 1),
         checkpoint=checkpoint,
@@ -175,10 +177,10 @@ def _contenders(runner: Runner, plan: Plan, rivals: Sequence[Rival]) -> dict[str
         figures.PLAIN: _Contender(partial(runner.answer, speculate="off")),
         figures.DEFAULT: _Contender(runner.answer),
     }
-    if not runner.parts.target.backend.batch_invariant:  # where the default does not speculate
-        named = "draft,suffix,recycle" if runner.parts.draft else "suffix,recycle"
+    if not runner.model.target.batch_invariant:  # where the default does not speculate
+        named = "draft,suffix,recycle" if runner.model.speculation.draft else "suffix,recycle"
         contenders[figures.NAMED] = _Contender(partial(runner.answer, speculate=named))
-    if runner.parts.draft:
+    if runner.model.speculation.draft:
         contenders[figures.NO_DRAFT] = _Contender(
             partial(runner.answer, speculate="suffix,recycle")
         )

@@ -59,7 +59,7 @@ class Row:
     tokens_a_pass: float | None
     rows_a_pass: float | None
     draft_passes_a_round: float | None
-    acceptance_by_depth: list[float] | None  # of the passes that held a guess that far ahead
+    acceptance_by_depth: list[float] | None  # of the passes that held a draft token that far ahead
     mbsu: float | None  # the speed-up if only memory traffic cost anything
     bytes_a_token: float | None
     bandwidth_share: float | None
@@ -67,8 +67,8 @@ class Row:
     peak_memory_bytes: int | None  # of a fresh process that runs the default method
     identical: bool  # every answer's tokens equal those of the same engine's plain decoding
     speedup_interval: tuple[float, float] | None = None  # 95%; one prompt gives none
-    drafted: int | None = None  # guesses checked
-    passes_by_depth: list[int] | None = None  # that held a guess that far ahead
+    drafted: int | None = None  # draft tokens checked
+    passes_by_depth: list[int] | None = None  # that held a draft token that far ahead
     prompt_speeds: list[float] = field(default_factory=list)  # 0 for a one-token answer
 
 

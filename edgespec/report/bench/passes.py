@@ -17,14 +17,13 @@ _REPEATS = 9
 
 
 def pass_seconds(sequence: CachedSequence, rows: int, context_tokens: int) -> float:
-    filler = [0] * context_tokens  # which tokens the cache holds makes no difference
-    sequence.extend(filler[sequence.rewind(filler) :], 0, bool)
-    sequence.backend.end_prompt()
+    sequence.prefill([0] * context_tokens)  # which tokens the cache holds makes no difference
+    sequence.end_prompt()
     for _ in range(2):  # the first wakes the threads, as the last round would have
         started = perf_counter()
-        sequence.backend.forward([0] * rows, range(-1, rows - 1), rows)
+        sequence.forward([0] * rows, range(-1, rows - 1), rows)
         seconds = perf_counter() - started
-        sequence.backend.commit([])
+        sequence.cache.commit([])
     return seconds
 
 
@@ -66,10 +65,10 @@ def sweep_head_sizes(
     progress: Callable[[float], None],
 ) -> list[TrimPoint]:
     """Coverage is over all the `answers`. Speed is over the few cases with the shortest prompts."""
-    draft, stored = runner.parts.draft, runner.parts.draft_source
+    draft, stored = runner.draft, runner.model.draft_source
     if not (runner.can_trim and draft and stored):
         return []
-    whole = len(runner.ranking)
+    whole = len(draft.ranking)
     own = runner.own_head_rows or whole
     sizes = sorted({max(whole // share, 1) for share in (32, 8, 2, 1)} | {own})
     long_answers = [i for i, answer in enumerate(answers) if 2 * len(answer) > max_tokens]
@@ -77,25 +76,24 @@ def sweep_head_sizes(
     timed = timed[:_SHORTEST_CASES]
     trials: dict[int, list[Trial]] = {size: [] for size in sizes}
     seconds: dict[int, list[float]] = {size: [] for size in sizes}
-    context = min(_PASS_CONTEXT, draft.sequence.backend.context - 1)
+    context = min(_PASS_CONTEXT, draft.backend.context - 1)
+    sequence = CachedSequence(draft.backend)
     for turn, index in enumerate(timed):
         for size in sizes[::-1] if turn % 2 else sizes:
             rows = size % whole
             trials[size].append(runner.answer(cases[index].prompt, max_tokens, head_rows=rows))
-            seconds[size] += [
-                pass_seconds(draft.sequence, 1, context) for _ in range(_PASS_REPEATS)
-            ]
+            seconds[size] += [pass_seconds(sequence, 1, context) for _ in range(_PASS_REPEATS)]
         progress((turn + 1) / len(timed))
     runner.use_head(runner.own_head_rows)
     return [
         TrimPoint(
             rows=size,
             chosen=size == own,
-            coverage=_coverage(set(runner.ranking[:size]), cases, answers),
+            coverage=_coverage(set(draft.ranking[:size]), cases, answers),
             draft_bytes=stored.facts.pass_bytes(size),
             draft_pass_seconds=median(seconds[size]),
             tokens_a_pass=tokens_a_pass(trials[size]),
-            mbsu=mbsu(trials[size], runner.parts.facts.pass_bytes()),
+            mbsu=mbsu(trials[size], runner.model.source.facts.pass_bytes()),
             tokens_per_second=decoding_speed(trials[size]),
         )
         for size in sizes

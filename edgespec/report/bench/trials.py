@@ -4,10 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgespec.backends.contract import TrimsHead
 from edgespec.report.peers.contract import Timing
 from edgespec.runtime.model import Model
-from edgespec.runtime.parts import Parts, ranked_tokens
 from edgespec.runtime.results import Stats
 
 
@@ -22,18 +20,15 @@ class Trial(Timing):
 
 
 class Runner:
-    def __init__(self, parts: Parts) -> None:
-        self.parts, self.model = parts, Model(parts)
-        draft = parts.draft_source
-        self.ranking = ranked_tokens(parts.source.tables, draft.facts) if draft else []
-        self.own_head_rows = parts.draft.base_rows if parts.draft else 0
-        self.can_trim = bool(
-            parts.draft and self.ranking and isinstance(parts.draft.sequence.backend, TrimsHead)
-        )
+    def __init__(self, model: Model) -> None:
+        self.model, self.draft = model, model.speculation.draft
+        self.own_head_rows = self.draft.base_rows if self.draft else 0
+        self.can_trim = bool(self.draft and self.draft.ranking and self.draft.can_trim)
 
     def use_head(self, rows: int) -> None:
-        if self.parts.draft and self.can_trim and rows != self.parts.draft.base_rows:
-            self.parts.draft.set_head(self.ranking[:rows])
+        if self.draft and self.can_trim and rows != self.draft.base_rows:
+            self.draft.trim_head(rows)
+        self.model.reset()
 
     def answer(
         self,
@@ -44,9 +39,8 @@ class Runner:
         temperature: float = 0.0,
         head_rows: int | None = None,
     ) -> Trial:
-        parts = self.parts
+        model = self.model
         self.use_head(self.own_head_rows if head_rows is None else head_rows)
-        self.model.reset()
         chunks = self.model.stream(
             prompt,
             raw=True,
@@ -63,19 +57,20 @@ class Runner:
         length = max(len(prompt) + len(result.tokens) - 1, 1)
         cache = stats.kv_bytes * (1 - len(result.tokens) / 2 / length)
         draft_bytes = 0
-        if parts.draft and parts.draft_source:
-            draft_bytes = parts.draft_source.facts.pass_bytes(parts.draft.head_rows)
+        if model.draft_source and self.draft:  # with the rows that this answer added to its head
+            draft = model.scheduler.idle_sequence().drafters.get("draft", self.draft)
+            draft_bytes = model.draft_source.facts.pass_bytes(draft.head_rows)
         return Trial(
             result.tokens,
             stats.prefill_seconds,
             stats.decode_seconds,
             stats.target_passes,
             stats,
-            stats.target_passes * (parts.facts.pass_bytes() + cache),
+            stats.target_passes * (model.source.facts.pass_bytes() + cache),
             stats.draft_passes * draft_bytes,
             busy - busy_before if busy else None,
         )
 
     def _busy_seconds(self) -> float:
-        sequences = [self.parts.target, *([self.parts.draft.sequence] if self.parts.draft else [])]
-        return math.fsum(getattr(sequence.backend, "busy_seconds", 0) for sequence in sequences)
+        backends = [self.model.target, *([self.draft.backend] if self.draft else [])]
+        return math.fsum(getattr(backend, "busy_seconds", 0) for backend in backends)

@@ -19,7 +19,7 @@ from edgespec.report.peers.idle import wait_until_idle
 
 Options = dict[str, int | bool]  # for GeneratorParams.set_speculative_options
 
-# Each further row costs its kernels a good part of a pass, so short guesses can win.
+# Each further row costs its kernels a good part of a pass, so short drafts can win.
 _DRAFTING: tuple[tuple[str, Options], ...] = (
     ("int8", {"max_draft_tokens": 1}),
     ("int8", {"max_draft_tokens": 3}),

@@ -49,7 +49,7 @@ class LlamaPeer:
     def candidates(self) -> list[Method]:
         methods = [self._method("plain", attention, {}) for attention in self._usual]
         attention = self._attention_for_batches
-        # 3 or 7 guesses make a batch of 4 or 8, which the repacked kernels take in whole groups.
+        # 3 or 7 draft tokens make a batch of 4 or 8, which the repacked kernels take whole.
         if self._drafts:
             methods += [
                 self._method("draft model", attention, drafters)
@@ -138,13 +138,13 @@ class LlamaPeer:
         passes = 0
         while len(history) < limit and history[-1] not in stops:
             # As in llama.cpp, the first drafter with anything to say is the one that is heard.
-            offers = (drafter.guess(history, limit - len(history) - 1) for drafter in drafters)
-            guesses = next(filter(None, offers), [])
-            logits = target.run([history[-1], *guesses], rows=len(guesses) + 1)
+            offers = (drafter.draft(history, limit - len(history) - 1) for drafter in drafters)
+            drafted = next(filter(None, offers), [])
+            logits = target.run([history[-1], *drafted], rows=len(drafted) + 1)
             passes += 1
-            for row, guess in zip(logits, [*guesses, None], strict=True):
+            for row, token in zip(logits, [*drafted, None], strict=True):
                 history.append(int(row.argmax()))
-                if history[-1] != guess or guess in stops:
+                if history[-1] != token or token in stops:
                     break
             target.truncate(len(history) - 1)
         end = time.perf_counter()

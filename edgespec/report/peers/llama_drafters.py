@@ -14,7 +14,7 @@ class Drafter(Protocol):
     def start(self, prompt: Sequence[int]) -> None:
         """Forget earlier answers and read a prompt."""
 
-    def guess(self, history: list[int], most: int) -> list[int]:
+    def draft(self, history: list[int], most: int) -> list[int]:
         """What may follow the prompt and the answer so far, which only grow between calls."""
 
 
@@ -26,28 +26,28 @@ class DraftSimple:
         self._vocabulary = vocabulary  # the target's, which a padded head may exceed
         self._n_max = n_max
         self._p_min = p_min
-        self._settled = 0  # cached tokens that were no guesses
+        self._settled = 0  # cached tokens that were not drafted
 
     def start(self, prompt: Sequence[int]) -> None:
         self._context.truncate(0)
         self._context.run(prompt)
         self._settled = len(prompt)
 
-    def guess(self, history: list[int], most: int) -> list[int]:
+    def draft(self, history: list[int], most: int) -> list[int]:
         cached, kept = self._context.tokens, self._settled
         while kept < min(len(cached), len(history) - 1) and cached[kept] == history[kept]:
             kept += 1
         self._context.truncate(kept)
         self._settled = kept
-        guesses: list[int] = []
+        drafted: list[int] = []
         pending = history[kept:]
-        while len(guesses) < min(most, self._n_max):
+        while len(drafted) < min(most, self._n_max):
             logits = self._context.run(pending)[0, : self._vocabulary]
             if self._p_min > 0 and _confidence(logits) < self._p_min:
                 break
             pending = [int(logits.argmax())]
-            guesses += pending
-        return guesses
+            drafted += pending
+        return drafted
 
 
 def _confidence(logits: NDArray[np.float32]) -> float:
@@ -70,7 +70,7 @@ class NgramSimple:
         self._next_end = self._n + 1  # llama.cpp never matches at position 0
         self._index(prompt, len(prompt))
 
-    def guess(self, history: list[int], most: int) -> list[int]:
+    def draft(self, history: list[int], most: int) -> list[int]:
         earlier = len(history) - 1  # the newest token is looked up, but never copied
         self._index(history, earlier)
         end = self._ends.get(tuple(history[-self._n :]))
@@ -101,15 +101,15 @@ class NgramCache:
         self._counted = 0
         self._count(prompt)
 
-    def guess(self, history: list[int], most: int) -> list[int]:
+    def draft(self, history: list[int], most: int) -> list[int]:
         self._count(history)
-        guesses: list[int] = []
-        while len(guesses) < min(most, self._n_max):
-            token = self._usual_successor(history[-4:] + guesses)
+        drafted: list[int] = []
+        while len(drafted) < min(most, self._n_max):
+            token = self._usual_successor(history[-4:] + drafted)
             if token is None:
                 break
-            guesses.append(token)
-        return guesses
+            drafted.append(token)
+        return drafted
 
     def _count(self, tokens: Sequence[int]) -> None:
         for n, _, _ in self._RULES:

@@ -1,6 +1,5 @@
 """The evaluation: the reference first, then the model, then each peer, on the same tokens."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,14 +7,14 @@ from edgespec.backends.choice import Hardware
 from edgespec.bundle.manifest import Bundle
 from edgespec.cache import shelf
 from edgespec.export.hf.checkpoint import Checkpoint
-from edgespec.loading import Loading, load_parts
+from edgespec.loading import Loading
 from edgespec.progress import Progress, silent
 from edgespec.prompts import Prompt
 from edgespec.report.peers import PeerSetup
 from edgespec.report.quality import figures
 from edgespec.report.quality.cases import Case, prompt_cases
 from edgespec.report.quality.divergence import by_kind_of_text, score_case
-from edgespec.report.quality.forcing import Reader, SequenceReader
+from edgespec.report.quality.forcing import Reader
 from edgespec.report.quality.llama_quants import Quantisation, measure_quantisation
 from edgespec.report.quality.recall import recall_cases
 from edgespec.report.quality.recording import kv_bytes_per_token, reference_records
@@ -29,7 +28,6 @@ from edgespec.report.quality.store import Record, Store
 from edgespec.report.quality.tasks import greedy_reply, score_tasks
 from edgespec.report.quality.tradeoffs import Comparison, check_comparison, measure_tradeoffs
 from edgespec.runtime.model import Model
-from edgespec.runtime.parts import Parts
 from edgespec.sources import Bundled, Source
 
 
@@ -61,31 +59,33 @@ class _Exam:
 def run_evaluation(plan: Plan, progress: Progress = silent) -> figures.Report:
     loading = plan.loading
     named = None if plan.reference is None else open_reference(plan.reference)
-    parts = load_parts(loading, progress)
-    hardware = parts.hardware
-    with contextlib.ExitStack() as closing:
-        model = closing.enter_context(Model(parts))
-        check_comparison(parts, plan.comparison)
-        origin = named or source_checkpoint(loading.source, parts.facts, "--reference CHECKPOINT")
-        check_same_tokens(parts.source, origin)
+    with loading.open(progress) as model:
+        hardware = model.hardware
+        check_comparison(model, plan.comparison)
+        origin = named or source_checkpoint(
+            loading.source, model.source.facts, "--reference CHECKPOINT"
+        )
+        check_same_tokens(model.source, origin)
         checkpoint = origin if isinstance(origin, Checkpoint) else None
         if plan.against and not checkpoint:
-            checkpoint = source_checkpoint(loading.source, parts.facts, "--reference CHECKPOINT")
-            check_same_tokens(parts.source, checkpoint)
+            checkpoint = source_checkpoint(
+                loading.source, model.source.facts, "--reference CHECKPOINT"
+            )
+            check_same_tokens(model.source, checkpoint)
         shape = (origin.manifest.target if isinstance(origin, Bundle) else origin).architecture
         context = min(model.context, shape.context)
-        recall = recall_cases(parts.codec, context, plan.recall_tokens)
-        cases = prompt_cases(plan.prompts, parts.codec, context, plan.max_tokens) + recall
+        recall = recall_cases(model.codec, context, plan.recall_tokens)
+        cases = prompt_cases(plan.prompts, model.codec, context, plan.max_tokens) + recall
 
         reference = origin if isinstance(origin, Bundle) else float_bundle(origin, progress)
         # Whichever backend is judged, the reference runs on the same one.
-        usual = hardware if hardware.backend == "native" else Hardware(threads=loading.threads)
-        store = Store(shelf("eval"), reference, usual.backend)
-        records = reference_records(cases, store, reference, parts, usual, progress)
+        usual = hardware if model.backend == "native" else Hardware(threads=loading.threads)
+        store = Store(shelf("eval"), reference, usual.choose("bundle").backend)
+        records = reference_records(cases, store, reference, model, usual, progress)
         exam = _Exam(cases, records, store)
-        measured, tasks = _measure_model(model, parts, exam, progress)
+        measured, tasks = _measure_model(model, exam, progress)
         asked = cases[: len(plan.prompts)]
-        tradeoffs = measure_tradeoffs(parts, loading, asked, plan.comparison, progress)
+        tradeoffs = measure_tradeoffs(model, loading, asked, plan.comparison, progress)
     peers = [
         _measure_peer(quantisation, checkpoint, exam, hardware.threads, progress)
         for quantisation in plan.against
@@ -106,17 +106,18 @@ def run_evaluation(plan: Plan, progress: Progress = silent) -> figures.Report:
 
 
 def _measure_model(
-    model: Model, parts: Parts, exam: _Exam, progress: Progress
+    model: Model, exam: _Exam, progress: Progress
 ) -> tuple[figures.Contender, list[figures.TaskScore]]:
-    reader, scores, answered, kv_bytes = SequenceReader(parts.target), [], [], []
+    scores, answered, kv_bytes = [], [], []
     for case, record in zip(exam.cases, exam.records, strict=True):
-        scores.append(score_case(reader, case, record.reply.tokens, exam.store))
-        kv_bytes.append(kv_bytes_per_token(parts.target.backend))
+        sequence = model.scheduler.idle_sequence()
+        scores.append(score_case(sequence, case, record.reply.tokens, exam.store))
+        kv_bytes.append(kv_bytes_per_token(sequence.cache))
         if case.measure:
             answered.append((case, greedy_reply(model, case), record.reply))
         progress("Running the model", len(scores) / len(exam.cases))
     divergence = by_kind_of_text(exam.cases, scores)
-    return _contender(parts.source, kv_bytes[exam.longest], divergence), score_tasks(answered)
+    return _contender(model.source, kv_bytes[exam.longest], divergence), score_tasks(answered)
 
 
 def _measure_peer(

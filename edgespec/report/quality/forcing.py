@@ -5,7 +5,6 @@ from typing import Protocol
 
 from edgespec.backends.contract import Logits
 from edgespec.report.quality.cases import Case
-from edgespec.runtime.sequence import CachedSequence
 
 _PASS_ROWS = 32  # 33 MB of logits with a vocabulary of 260,000
 
@@ -18,12 +17,6 @@ class Reader(Protocol):
         """Run tokens, and return [outputs, vocabulary] for the last of them."""
 
     def end_prompt(self) -> None: ...
-
-
-class SequenceReader:
-    def __init__(self, sequence: CachedSequence) -> None:
-        self.rewind, self.append = sequence.rewind, sequence.append
-        self.end_prompt = sequence.backend.end_prompt
 
 
 def prompt_logits(reader: Reader, case: Case) -> Iterator[Logits]:

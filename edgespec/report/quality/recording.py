@@ -4,16 +4,15 @@ from collections.abc import Iterable, Sequence
 from typing import BinaryIO
 
 from edgespec.backends.choice import Hardware
-from edgespec.backends.contract import Backend, Logits
+from edgespec.backends.contract import Cache, Logits
 from edgespec.bundle.manifest import Bundle
 from edgespec.progress import Progress
 from edgespec.report.quality.cases import Case
 from edgespec.report.quality.divergence import check_finite
-from edgespec.report.quality.forcing import SequenceReader, answer_logits, catch_up, prompt_logits
+from edgespec.report.quality.forcing import answer_logits, catch_up, prompt_logits
 from edgespec.report.quality.store import Record, Reply, Store, write_logits, write_record
 from edgespec.report.quality.tasks import greedy_reply
 from edgespec.runtime.model import Model
-from edgespec.runtime.parts import Parts, open_parts
 from edgespec.sources import Bundled
 
 _STAGE = "Running the reference"
@@ -23,7 +22,7 @@ def reference_records(
     cases: Sequence[Case],
     store: Store,
     reference: Bundle,
-    evaluated: Parts,
+    evaluated: Model,
     hardware: Hardware,
     progress: Progress,
 ) -> list[Record]:
@@ -33,12 +32,11 @@ def reference_records(
         store.check_room([cases[i] for i in missing])
         progress(_STAGE, 0)
         context = max(len(case.prompt) + case.max_tokens for case in cases)
-        draft = _borrowed_draft(evaluated) if hardware.backend == "native" else None
-        parts = open_parts(
-            Bundled(reference), hardware, other_draft=draft, context=context, kv="f16"
-        )
-        with Model(parts) as model:
-            reader = SequenceReader(parts.target)
+        draft, source = None, Bundled(reference)
+        if hardware.choose("bundle").backend == "native":
+            draft = _borrowed_draft(evaluated)
+        with Model(source, hardware, draft=draft, context=context, kv="f16") as model:
+            reader = model.scheduler.idle_sequence()  # answers use it too, and hand it back
             for done, i in enumerate(missing, 1):
                 case, reply = cases[i], Reply([], "", False)
                 with store.writing(case) as file:
@@ -47,14 +45,14 @@ def reference_records(
                         reply = greedy_reply(model, case)  # finds the prompt in the cache
                         catch_up(reader, case.prompt)
                     _write(file, answer_logits(reader, reply.tokens))
-                    records[i] = Record(reply, kv_bytes_per_token(parts.target.backend))
+                    records[i] = Record(reply, kv_bytes_per_token(reader.cache))
                     write_record(file, records[i])
                 progress(_STAGE, done / len(missing))
     return [records[i] for i in range(len(cases))]
 
 
-def kv_bytes_per_token(backend: Backend) -> float:
-    return backend.kv_bytes / max(backend.length, 1)
+def kv_bytes_per_token(cache: Cache) -> float:
+    return cache.kv_bytes / max(cache.length, 1)
 
 
 def _write(file: BinaryIO, passes: Iterable[Logits]) -> None:
@@ -63,7 +61,7 @@ def _write(file: BinaryIO, passes: Iterable[Logits]) -> None:
         write_logits(file, logits)
 
 
-def _borrowed_draft(parts: Parts) -> Bundled | None:
+def _borrowed_draft(model: Model) -> Bundled | None:
     """The evaluated bundle's draft, with its whole head. It speeds answers and changes none."""
-    draft = parts.draft_source
+    draft = model.draft_source
     return draft.untrimmed() if isinstance(draft, Bundled) else None

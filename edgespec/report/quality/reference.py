@@ -4,14 +4,14 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from edgespec.bundle.kinds import Name, hub_id, is_bundle, is_checkpoint
+from edgespec.bundle.kinds import Name, hub_id, is_bundle, kind_of
 from edgespec.bundle.manifest import Bundle, Manifest
 from edgespec.bundle.reading import open_bundle, verified
 from edgespec.bundle.writing import staged_folder, write_manifest
 from edgespec.cache import entry_name, file_states, shelf
 from edgespec.errors import EdgespecError
 from edgespec.export.hf.checkpoint import Checkpoint, open_checkpoint
-from edgespec.export.model_writer import copy_text, write_model
+from edgespec.export.model_writer import copy_text, round_model, write_model
 from edgespec.export.pipeline import open_source
 from edgespec.export.recipe import EXPORTER_VERSION
 from edgespec.loading import find_bundle
@@ -22,12 +22,12 @@ from edgespec.text.tokenizer import load_tokenizer
 
 
 def open_reference(name: str) -> Bundle | Checkpoint:
-    return find_bundle(name) if is_bundle(name) else open_source(name)
+    return verified(find_bundle(name)) if is_bundle(name) else open_source(name)
 
 
 def source_checkpoint(source: Name | None, facts: Facts, flag: str) -> Checkpoint:
     """The checkpoint that a model was made from. `source` is what the user named it by."""
-    if source and is_checkpoint(source):
+    if source and kind_of(source) == "checkpoint":
         return open_checkpoint(source)
     recorded = facts.source
     lost = f"cannot find the checkpoint {recorded} that the model was made from: pass {flag}"
@@ -69,6 +69,6 @@ def float_bundle(checkpoint: Checkpoint, progress: Progress) -> Bundle:
         progress("Writing the reference at f16", done / total)
 
     with staged_folder(folder, force=True) as staged:
-        target = write_model(checkpoint, staged, "target", "f16", report)
+        target = write_model(round_model(checkpoint, "target", "f16"), staged, report)
         write_manifest(staged, Manifest(target, copy_text(checkpoint, staged)))
-    return open_bundle(folder)
+    return verified(open_bundle(folder))

@@ -10,7 +10,7 @@ import numpy as np
 from edgespec.backends.contract import Logits, SkipsLayers
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.early_exit.losses import answer_logits
-from edgespec.loading import Loading, load_parts
+from edgespec.loading import Loading
 from edgespec.progress import Progress
 from edgespec.report.quality.cases import Case
 from edgespec.report.quality.divergence import Scores, compare, summarize
@@ -27,9 +27,8 @@ from edgespec.runtime.early_exit import (
     spell,
 )
 from edgespec.runtime.model import Model
-from edgespec.runtime.parts import Parts, check_same_tokens, open_parts
 from edgespec.runtime.results import Result
-from edgespec.sources import Bundled
+from edgespec.sources import Bundled, check_same_tokens
 
 _USUAL = (
     *(SkipDecode(1.05), SkipDecode(), SkipDecode(1.5), SkipDecode(2)),
@@ -81,14 +80,15 @@ _STAGE = "Comparing early exit's settings"
 class _Entrant:
     name: str
     method: str
-    parts: Parts
+    model: Model
     setting: EarlyExitSetting | None = None
     results: list[Result] = field(default_factory=list)
     scores: list[Scores] = field(default_factory=list)
     kv_bytes: list[int] = field(default_factory=list)
 
     def answer(self, case: Case) -> None:
-        model = Model(self.parts, warns=False)
+        model = self.model
+        model.warned_of.update(filter(None, [self.setting]))  # the report shows the loss
         if speculates := self.method in (LOSSLESS, SMALLER):
             model.reset()
         self.results.append(
@@ -103,30 +103,33 @@ class _Entrant:
 
     def read(self, case: Case, answer: Sequence[int]) -> Logits:
         """The first token comes from the prompt's pass, which skips nothing, so it is left out."""
-        depths, start = self.parts.source.depths, len(case.prompt)
+        depths, start = self.model.depths, len(case.prompt)
         schedule = depths.schedule(self.setting, start) if depths and self.setting else None
-        logits = answer_logits(self.parts.target, [*case.prompt, *answer[:-1]], start, schedule)
-        self.kv_bytes.append(self.parts.target.backend.kv_bytes)
+        sequence = self.model.scheduler.idle_sequence()
+        logits = answer_logits(sequence, [*case.prompt, *answer[:-1]], start, schedule)
+        self.kv_bytes.append(sequence.cache.kv_bytes)
         return logits
 
 
-def check_comparison(parts: Parts, comparison: Comparison | None) -> None:
+def check_comparison(model: Model, comparison: Comparison | None) -> None:
     """Before the long work, raises what keeps a comparison that was asked for from running."""
     if comparison and comparison.insisted_on:
-        if (depths := parts.source.depths) is None:
-            raise EdgespecError(f"{parts.facts.source} cannot skip layers: export it as a bundle")
+        if (depths := model.depths) is None:
+            raise EdgespecError(
+                f"{model.source.facts.source} cannot skip layers: export it as a bundle"
+            )
         for setting in comparison.chosen(depths):
             depths.schedule(setting, 1)
 
 
 def measure_tradeoffs(
-    parts: Parts,
+    model: Model,
     loading: Loading,
     cases: Sequence[Case],
     comparison: Comparison | None,
     progress: Progress,
 ) -> Tradeoffs | None:
-    depths, backend = parts.source.depths, parts.target.backend
+    depths, backend = model.depths, model.target
     cases = [case for case in cases if case.max_tokens > 1]
     if not (comparison and depths and isinstance(backend, SkipsLayers) and cases):
         return None
@@ -140,13 +143,13 @@ def measure_tradeoffs(
         return None
     if not comparison.every_prompt:
         cases = sorted(cases, key=lambda case: len(case.prompt))[:_FEW_PROMPTS]
-    entrants = [_Entrant(name, name, parts) for name in (PLAIN, LOSSLESS)]
-    entrants += [_Entrant(spell(each), method_of(each), parts, each) for each in settings]
+    entrants = [_Entrant(name, name, model) for name in (PLAIN, LOSSLESS)]
+    entrants += [_Entrant(spell(each), method_of(each), model, each) for each in settings]
     with contextlib.ExitStack() as closing:
-        if smaller := _open_smaller(parts, loading, comparison.smaller, progress):
+        if smaller := _open_smaller(model, loading, comparison.smaller, progress):
             closing.callback(smaller.close)
-            if all(len(c.prompt) + c.max_tokens <= smaller.target.backend.context for c in cases):
-                entrants.append(_Entrant(smaller.facts.source, SMALLER, smaller))
+            if all(len(c.prompt) + c.max_tokens <= smaller.context for c in cases):
+                entrants.append(_Entrant(smaller.name, SMALLER, smaller))
         _run(entrants, cases, lambda share: progress(_STAGE, share))
     if not entrants[0].scores:
         return None  # every answer ended at its first token
@@ -155,17 +158,15 @@ def measure_tradeoffs(
 
 
 def _open_smaller(
-    parts: Parts, loading: Loading, name: str | None, progress: Progress
-) -> Parts | None:
+    model: Model, loading: Loading, name: str | None, progress: Progress
+) -> Model | None:
     if name is not None:
-        smaller = load_parts(
-            dataclasses.replace(loading, source=name, draft=None, context=None), progress
-        )
-        check_same_tokens(parts.source, smaller.source, "be compared with")
+        smaller = dataclasses.replace(loading, source=name, draft=None, context=None).open(progress)
+        check_same_tokens(model.source, smaller.source, "be compared with")
         return smaller
-    draft = parts.draft_source
-    if isinstance(draft, Bundled) and (parts.hardware.kernels or not draft.facts.trimmed_rows):
-        return open_parts(draft.untrimmed(), parts.hardware)
+    draft = model.draft_source
+    if isinstance(draft, Bundled) and (model.backend == "native" or not draft.facts.trimmed_rows):
+        return Model(draft.untrimmed(), model.hardware)
     return None
 
 

@@ -1,7 +1,7 @@
-"""Turns the drafters' evidence into chances of acceptance, and learns from the target's choices.
+"""Turns the drafters' features into acceptance probabilities, and learns from the target's choices.
 
-A candidate's score is a sum, over the evidence that names it, of a bias and a slope for that kind.
-A softmax over the candidates and "none of these" gives the chances, so drafters that agree
+A candidate's score is a sum, over the features that names it, of a bias and a slope for that kind.
+A softmax over the candidates and "none of these" gives the probabilities, so drafters that agree
 strengthen each other without being counted twice. `tools/fit_priors.py` fits the starting weights.
 """
 
@@ -11,8 +11,8 @@ from importlib import resources
 from math import exp
 
 from edgespec.runtime.sampling import Sampler
-from edgespec.runtime.speculate.drafters.contract import Drafter, Evidence
-from edgespec.runtime.speculate.tree import Node
+from edgespec.runtime.speculate.drafters.contract import Drafter
+from edgespec.runtime.speculate.tree import Features, Node
 
 BASE = "base"  # the kind whose bias every candidate gets
 _UNKNOWN_KIND = (1.0, 3.0)
@@ -29,7 +29,7 @@ class _Weights(dict[str, list[float]]):
         return self.setdefault(kind, list(_UNKNOWN_KIND))
 
 
-class Chances:
+class Acceptance:
     """The weights for one situation: greedy or sampled, with or without the draft model's view."""
 
     def __init__(self, *, sampled: bool, drafted: bool) -> None:
@@ -39,11 +39,11 @@ class Chances:
     def reset(self) -> None:
         self._weights = _Weights({kind: list(w) for kind, w in _PRIORS[self.name].items()})
 
-    def estimate(self, evidence: Sequence[Evidence]) -> dict[int, float]:
+    def estimate(self, features: Sequence[Features]) -> dict[int, float]:
         weights = self._weights
         base = weights[BASE][0]
         scores: dict[int, float] = {}
-        for kind, tokens, strengths in evidence:
+        for kind, tokens, strengths in features:
             bias, slope = weights[kind]
             for token, strength in zip(tokens, strengths, strict=True):
                 scores[token] = scores.get(token, base) + bias + slope * strength
@@ -51,13 +51,17 @@ class Chances:
         total = 1 + sum(odds)
         return {token: odd / total for token, odd in zip(scores, odds, strict=True)}
 
-    def learn(self, evidence: Sequence[Evidence], chances: dict[int, float], chosen: int) -> None:
+    def learn(
+        self, features: Sequence[Features], probabilities: dict[int, float], chosen: int
+    ) -> None:
         """One step of gradient ascent on the likelihood of the target's choice."""
-        self._weights[BASE][0] += _LEARNING_RATE * ((chosen in chances) - sum(chances.values()))
-        for kind, tokens, strengths in evidence:
+        self._weights[BASE][0] += _LEARNING_RATE * (
+            (chosen in probabilities) - sum(probabilities.values())
+        )
+        for kind, tokens, strengths in features:
             bias = slope = 0.0
             for token, strength in zip(tokens, strengths, strict=True):
-                surprise = (token == chosen) - chances[token]
+                surprise = (token == chosen) - probabilities[token]
                 bias += surprise
                 slope += surprise * strength
             weights = self._weights[kind]
@@ -65,71 +69,75 @@ class Chances:
             weights[1] += _LEARNING_RATE * slope
 
 
-_FORCED_CHANCE = 0.99
+_FORCED_PROBABILITY = 0.99
 _NOISE_STRENGTH = 0.2  # puts a nat of noise on the scale of a distribution's strengths
 
 
-class Guesser:
+class Ranker:
     """The free drafters of one answer, seen through its grammar and its sampling noise."""
 
     def __init__(
         self,
         drafters: Sequence[Drafter],
-        free: Chances,
-        drafted: Chances,
+        free: Acceptance,
+        drafted: Acceptance,
         sampler: Sampler,
         stop_tokens: Collection[int],
     ) -> None:
-        self.drafters = drafters
+        self._drafters = drafters
         self._free, self._drafted = free, drafted
         self._sampler, self._stop_tokens = sampler, stop_tokens
 
-    def expand(self, node: Node, position: int, from_draft: Evidence | None = None) -> None:
-        """Rank the node's children. `position` is the one that follows the root."""
-        grammar = self._sampler.grammar
+    def expand(
+        self, node: Node, history: Sequence[int], from_draft: list[Features] | None = None
+    ) -> None:
+        """Rank the node's children. `history` ends in the root."""
+        grammar, position = self._sampler.grammar, len(history)
         node.drafted = from_draft is not None
         if grammar and (forced := grammar.forced(node.path())):
             node.ranked = (
-                [(_FORCED_CHANCE, forced[0])] if forced[0] not in self._stop_tokens else []
+                [(_FORCED_PROBABILITY, forced[0])] if forced[0] not in self._stop_tokens else []
             )
             return
         if node.ranked is None:
-            for drafter in self.drafters:
-                node.evidence += drafter.guess(node.context)
-        if from_draft:
-            node.evidence.append(from_draft)
+            for drafter in self._drafters:
+                node.features += drafter.propose(history, (node,))[0]
+        node.free_features = len(node.features)
+        node.features += from_draft or ()
         if grammar:
-            legal = set(grammar.filter(node.path(), _candidates(node.evidence)))
-            node.evidence = [_only(legal, evidence) for evidence in node.evidence]
+            legal = set(grammar.filter(node.path(), _candidates(node.features)))
+            node.features = [_only(legal, features) for features in node.features]
         weights = self._drafted if node.drafted else self._free
-        node.chances = weights.estimate(self._with_noise(node.evidence, position + node.depth))
+        node.probabilities = weights.estimate(
+            self._with_noise(node.features, position + node.depth)
+        )
         # An end token needs no row: the answer is over as soon as the target chooses it.
-        node.ranked = [(p, t) for t, p in node.chances.items() if t not in self._stop_tokens]
+        node.ranked = [(p, t) for t, p in node.probabilities.items() if t not in self._stop_tokens]
         node.ranked.sort(reverse=True)
 
     def learn(self, node: Node, position: int, chosen: int) -> None:
-        if not node.chances:
+        if not node.probabilities:
             return
-        evidence = self._with_noise(node.evidence, position + node.depth)
-        (self._drafted if node.drafted else self._free).learn(evidence, node.chances, chosen)
+        features = self._with_noise(node.features, position + node.depth)
+        (self._drafted if node.drafted else self._free).learn(features, node.probabilities, chosen)
         if node.drafted:  # the free weights would otherwise see only what the draft skipped
-            evidence = self._with_noise(node.evidence[:-1], position + node.depth)
-            self._free.learn(evidence, self._free.estimate(evidence), chosen)
+            features = self._with_noise(node.features[: node.free_features], position + node.depth)
+            self._free.learn(features, self._free.estimate(features), chosen)
 
-    def _with_noise(self, evidence: list[Evidence], position: int) -> list[Evidence]:
+    def _with_noise(self, features: list[Features], position: int) -> list[Features]:
         """The noise is known in advance, and favours some candidates."""
         noise = self._sampler.noise
         if noise is None:
-            return evidence
-        tokens, scale = _candidates(evidence), _NOISE_STRENGTH * min(self._sampler.temperature, 1.5)
-        return [*evidence, ("noise", tokens, [scale * x for x in noise.of_few(position, tokens)])]
+            return features
+        tokens, scale = _candidates(features), _NOISE_STRENGTH * min(self._sampler.temperature, 1.5)
+        return [*features, ("noise", tokens, [scale * x for x in noise.of_few(position, tokens)])]
 
 
-def _candidates(evidence: list[Evidence]) -> list[int]:
-    return list({token for _, tokens, _ in evidence for token in tokens})
+def _candidates(features: list[Features]) -> list[int]:
+    return list({token for _, tokens, _ in features for token in tokens})
 
 
-def _only(legal: set[int], evidence: Evidence) -> Evidence:
-    kind, tokens, strengths = evidence
+def _only(legal: set[int], features: Features) -> Features:
+    kind, tokens, strengths = features
     kept = [i for i, token in enumerate(tokens) if token in legal]
     return kind, [tokens[i] for i in kept], [strengths[i] for i in kept]

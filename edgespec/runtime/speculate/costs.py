@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,10 +26,20 @@ _PRIOR_SPREAD = np.array([10.0, 0.1, 0.03, 0.03, 0.03, 0.03, 0.03, 0.2, 0.02])
 # Other engines' rows cost more, and unevenly: four may take little longer than two.
 _UNEVEN_ROW, _UNEVEN_SPREAD = 0.15, 0.2
 _UNEVEN_CONTEXT_SPREAD = (0.6, 0.3)  # llama.cpp's attention is dear, and each row pays it anew
-_UNEVEN_MARKUP = 1.4  # the guesses that barely pay are mostly the overrated ones
+_UNEVEN_MARKUP = 1.4  # the draft tokens that barely pay are mostly the overrated ones
 _KEPT = 0.2  # of each fit, as the next one's starting point
 _NOISE = 0.06  # a pass's usual spread, relative; further out, a reading counts less and less
 _LEAST_ROW_SHARE = 0.004
+
+_MEMORY = 0.9
+_ALLOWED_LOSS = 1.0  # in plain passes
+_MOST_CREDIT = 6.0
+_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 32, 512  # rounds
+
+
+class PassTime(NamedTuple):
+    rows: int  # of all its sequences
+    seconds: float
 
 
 class PassCosts:
@@ -126,26 +137,22 @@ def _terms(rows: NDArray[np.number], contexts: NDArray[np.number]) -> NDArray[np
     return terms
 
 
-_MEMORY = 0.9
-_ALLOWED_LOSS = 1.0  # in plain passes
-_MOST_CREDIT = 6.0
-_FIRST_REST, _LONGEST_REST = 32, 512  # rounds
+class Throughput:
+    """How fast speculation goes, all overheads counted. Where it loses time, it backs off."""
 
-
-class Pace:
-    def __init__(self, prompt_seconds: float) -> None:
-        self.elapsed = prompt_seconds
+    def __init__(self, prefill_seconds: float) -> None:
+        self.elapsed = prefill_seconds
         self.saved = 0.0  # seconds, against plain decoding
         self._tokens, self._passes = 1.5, 1.0  # recent; time is counted in plain passes
         self._credit = 0.0
-        self._resting, self._next_rest = 0, _FIRST_REST
+        self._backing_off, self._next_back_off = 0, _FIRST_BACK_OFF
 
     def tokens_a_second(self, plain_seconds: float) -> float:
         return max(self._tokens / self._passes, 1) / plain_seconds
 
-    def should_guess(self) -> bool:
-        self._resting = max(self._resting - 1, 0)
-        return not self._resting
+    def should_speculate(self) -> bool:
+        self._backing_off = max(self._backing_off - 1, 0)
+        return not self._backing_off
 
     def record(self, expected: float, gained: int, seconds: float, plain_seconds: float) -> None:
         self.elapsed += seconds
@@ -156,7 +163,7 @@ class Pace:
         self._passes = _MEMORY * self._passes + passes
         self._credit = min(self._credit + tokens - passes, _MOST_CREDIT)
         if self._credit == _MOST_CREDIT:
-            self._next_rest = _FIRST_REST
+            self._next_back_off = _FIRST_BACK_OFF
         elif self._credit < -_ALLOWED_LOSS:
-            self._credit, self._resting = 0.0, self._next_rest
-            self._next_rest = min(2 * self._next_rest, _LONGEST_REST)
+            self._credit, self._backing_off = 0.0, self._next_back_off
+            self._next_back_off = min(2 * self._next_back_off, _LONGEST_BACK_OFF)

@@ -1,4 +1,4 @@
-"""Plans each round: which guesses the target checks, and how often the draft model runs.
+"""Plans each round: which draft tokens the target checks, and how often the draft model runs.
 
 Time is priced at the recent rate of tokens a second. A row or a draft pass is bought when it is
 expected to gain more tokens than its time is worth, which maximises tokens over time.
@@ -6,23 +6,17 @@ expected to gain more tokens than its time is worth, which maximises tokens over
 
 from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
-from time import perf_counter
 
 from edgespec.backends.contract import Backend, Logits
-from edgespec.backends.top import top_tokens
-from edgespec.runtime.speculate.acceptance import Guesser
-from edgespec.runtime.speculate.budget import DraftBudget
-from edgespec.runtime.speculate.costs import MAX_ROWS, Pace, PassCosts
-from edgespec.runtime.speculate.drafters.contract import (
-    CANDIDATES,
-    MAX_BACKLOG,
-    NOTED_TOKENS,
-    Draft,
-)
+from edgespec.backends.top import Top, top_tokens
+from edgespec.runtime.speculate.acceptance import Ranker
+from edgespec.runtime.speculate.costs import MAX_ROWS, PassCosts, PassTime, Throughput
+from edgespec.runtime.speculate.drafters.contract import CANDIDATES, NOTED_TOKENS, Drafter, Verdict
 from edgespec.runtime.speculate.tree import Node, Tree, root_of
 
 _MAX_DRAFT_ROWS = 10
 _MAX_DRAFT_PASSES = 8
+_MAX_BACKLOG = 8  # unseen tokens that may ride along with a draft pass
 _FAINTEST_REACH = 0.015
 
 
@@ -32,90 +26,96 @@ class Planner:
     def __init__(
         self,
         target: Backend,
-        guesser: Guesser,
+        drafters: Sequence[Drafter],
+        ranker: Ranker,
         costs: PassCosts,
-        draft: tuple[Draft, DraftBudget] | None,
+        clock: Callable[[], float],
         *,
-        prompt_seconds: float,
-        seconds_a_prompt_row: float,
-        cancelled: Callable[[], bool],
+        prefill_seconds: float,
+        prefilled: int,
+        hopeful: bool,
     ) -> None:
-        self.draft_passes = 0
-        self._guesser, self._costs, self._draft = guesser, costs, draft
-        self._seconds_a_prompt_row, self._cancelled = seconds_a_prompt_row, cancelled
+        self.draft_passes = 0  # of the last proposal
+        self._drafters, self._ranker, self._costs, self._clock = drafters, ranker, costs, clock
+        self._draft = next(((each, each.budget) for each in drafters if each.budget), None)
+        self._seconds_a_prefill_row, self._hopeful = prefill_seconds / max(prefilled, 16), hopeful
         self._branches, self._most_rows = target.trees, min([MAX_ROWS, *target.row_counts[-1:]])
         # A dear row may be followed by cheap ones: the next few, or the rest of a padded pass.
-        self._ahead = [
-            min(max(rows + 2, costs.padded(rows + 1) - 1), self._most_rows - 1)
-            for rows in range(self._most_rows)
-        ]
-        # Where the first guess costs a whole step, only several draft passes together repay it.
+        self._ahead = [max(n + 2, costs.padded(n + 1) - 1) for n in range(self._most_rows)]
+        # Where the first draft token costs a whole step, only several draft passes repay it.
         self._least_shown = costs.padded(2) - 1
-        self._pace = Pace(prompt_seconds)
-        self._written = 1
-        self._guessing = False
+        self._throughput = Throughput(prefill_seconds)
+        self._written, self._forgone = 1, 0.0
+        self._speculating = self._draft_prefills = False
 
-    def propose(self, history: Sequence[int], room: int) -> Tree:
-        """A tree under the last token of `history`, for at most `room` more tokens."""
-        self._started = perf_counter()
-        root, position = root_of(history), len(history)
-        self._guessing = self._costs.measured and self._pace.should_guess()
-        if not self._guessing:
+    def propose(self, history: Sequence[int], room: int, company: int) -> Tree | None:
+        """A tree under the last token of `history`, for at most `room` more tokens.
+
+        The pass will have `company` other rows. None if the time went to the draft's prefill.
+        """
+        self._started, self.draft_passes = self._clock(), 0
+        if self._draft and self._draft_prefills:
+            self._draft[0].prefill(history)
+            self._draft_prefills = self._draft[0].backlog(history) > 0
+            self._throughput.saved -= self._clock() - self._started
+            return None
+        root = root_of(history)
+        has_room = self._costs.measured and company <= MAX_ROWS // 2
+        self._speculating = has_room and self._throughput.should_speculate()
+        if not self._speculating:
             return Tree([root])
-        seconds = self._costs.by_rows(position)
-        price = self._pace.tokens_a_second(seconds[0])
+        seconds = self._costs.by_rows(len(history))[company:]
+        # Everyone in the pass waits for an extra row.
+        price = self._throughput.tokens_a_second(seconds[0]) * (1 + company)
         row_price = price * self._costs.markup
-        prices = [row_price * pass_seconds for pass_seconds in seconds]
-        nodes, count, worth = self._best_nodes(root, position, room, prices)
+        prices = [row_price * pass_seconds for pass_seconds in seconds[: self._most_rows]]
+        nodes, count, worth = self._best_nodes(root, history, room, prices)
         for _ in range(_MAX_DRAFT_PASSES if self._draft and room > 1 else 0):
             shown = nodes[: max(count, self._least_shown)]
-            doubt = self._run_draft(history, shown, room, price, seconds)
-            if not doubt or not self._draft:
+            uncertainty = self._run_draft(history, shown, room, price, seconds)
+            if not uncertainty or not self._draft:
                 break
-            nodes, count, new_worth = self._best_nodes(root, position, room, prices)
-            self._draft[1].record(doubt, new_worth - worth)
+            nodes, count, new_worth = self._best_nodes(root, history, room, prices)
+            self._draft[1].record(uncertainty, new_worth - worth)
             worth = new_worth
         if self._draft:
             self._draft[0].end_proposal()
-        return Tree(nodes[:count])
+        return None if self._draft_prefills else Tree(nodes[:count])
 
     def learn(
-        self, history: Sequence[int], tree: Tree, path: list[int], logits: Logits, seconds: float
+        self, history: Sequence[int], tree: Tree, path: list[int], logits: Logits, timing: PassTime
     ) -> None:
-        """The target took `seconds` to score the tree, and `history` grew by `len(path)`."""
+        """The target has scored the tree, and `history` grew by `len(path)`."""
         position, taken = len(history) - len(path), [tree.nodes[row] for row in path]
-        self._costs.record(len(tree.nodes), position, seconds)
+        if timing.rows <= MAX_ROWS:
+            self._costs.record(timing.rows, position, timing.seconds)
         self._written += len(path)
+        top: Top = [], []
+        if self._speculating:
+            top = top_tokens(logits, NOTED_TOKENS if self._draft else CANDIDATES)
+            for node, chosen in zip(taken, history[position:], strict=True):
+                self._ranker.learn(node, position, chosen)
+        verdict = Verdict(history, tree.nodes, taken, top)
+        for drafter in self._drafters:
+            drafter.observe(verdict)
         if self._draft:
-            self._draft[0].accept(taken)
-            self._draft[0].add_to_head(history[position:])
             self._draft[1].end_round()
-        for drafter in self._guesser.drafters:
-            drafter.read(history, position)
-        if not self._guessing:
-            return
-        for node, chosen in zip(taken, history[position:], strict=True):
-            self._guesser.learn(node, position, chosen)
-        contexts = [node.context for node in tree.nodes]
-        top = top_tokens(logits, NOTED_TOKENS if self._draft else CANDIDATES)
-        for drafter in self._guesser.drafters:
-            drafter.observe(contexts, top)
-        if self._draft:
-            self._draft[0].add_to_head([token for row in top[0] for token in row])
-        # Against the pass that was just timed, so that a disturbance is not blamed on guessing.
-        by_rows = self._costs.by_rows(position)
-        spent = by_rows[len(tree.nodes) - 1] + perf_counter() - self._started - seconds
-        self._pace.record(sum(node.reach for node in tree.nodes), len(path), spent, by_rows[0])
+        if self._speculating and timing.rows == len(tree.nodes):
+            # Against the pass just timed, so that a disturbance is not blamed on speculation.
+            by_rows = self._costs.by_rows(position)
+            spent = by_rows[timing.rows - 1] + self._clock() - self._started - timing.seconds
+            expected = sum(node.reach for node in tree.nodes)
+            self._throughput.record(expected, len(path), spent, by_rows[0])
 
     def _best_nodes(
-        self, root: Node, position: int, room: int, prices: list[float]
+        self, root: Node, history: Sequence[int], room: int, prices: list[float]
     ) -> tuple[list[Node], int, float]:
         """The likeliest nodes, how many repay their rows, and their tokens less their price."""
         nodes, node, expected = [root], root, 1.0
         best_worth, best_count = expected - prices[0], 1
         waiting: list[tuple[float, int, Node, int]] = []  # (-reach, tie-break, parent, rank)
-        while (rows := len(nodes)) < self._most_rows:
-            ahead = self._ahead[rows]
+        while (rows := len(nodes)) < len(prices):
+            ahead = min(self._ahead[rows], len(prices) - 1)
             cheapest = min(
                 prices[rows] - prices[rows - 1],
                 (prices[ahead] - prices[rows - 1]) / (ahead - rows + 1),
@@ -123,7 +123,7 @@ class Planner:
             floor = max(cheapest, _FAINTEST_REACH)
             if node.depth + 1 < room and node.reach > floor:
                 if node.ranked is None:
-                    self._guesser.expand(node, position)
+                    self._ranker.expand(node, history)
                 if node.ranked:
                     heappush(waiting, (-node.reach * node.ranked[0][0], 2 * rows, node, 0))
             if not waiting or -waiting[0][0] < floor:
@@ -149,46 +149,42 @@ class Planner:
         price: float,
         target: list[float],
     ) -> float:
-        """Show the draft the nodes that it has not seen, if that pays. Returns their doubt."""
+        """Show the draft the unseen nodes, if that pays. Returns their uncertainty."""
         assert self._draft
         (draft, budget), position = self._draft, len(history)
-        if position > draft.backend.context:
+        if position > budget.backend.context:
             return 0.0
-        deepest = min(room - 2, draft.backend.context - position)
+        deepest = min(room - 2, budget.backend.context - position)
         unseen = [node for node in nodes if not node.drafted and node.depth <= deepest]
-        if not draft.backend.trees:
+        if not budget.backend.trees:
             unseen = _first_chain(unseen)
         backlog, seconds = draft.backlog(history), budget.seconds_by_rows(position, target)
         budget.note_row_costs(target)
-        riding = backlog if backlog <= MAX_BACKLOG else 0
-        doubt, best = 0.0, (0.0, 0, 0.0)
-        for count, node in enumerate(unseen[:_MAX_DRAFT_ROWS], 1):
-            doubt += node.reach * (1 - (node.ranked[0][0] if node.ranked else 0))
-            best = max(
-                best, (budget.gain(doubt) / price - seconds[riding + count - 1], count, doubt)
+        riding = backlog if backlog <= _MAX_BACKLOG else 0
+        uncertainty, best = 0.0, (0.0, 0, 0.0)
+        for count, node in enumerate(unseen[: min(_MAX_DRAFT_ROWS, len(seconds) - riding)], 1):
+            uncertainty += node.reach * (1 - (node.ranked[0][0] if node.ranked else 0))
+            gain = budget.gain(uncertainty, self._hopeful) / price - seconds[riding + count - 1]
+            best = max(best, (gain, count, uncertainty))
+        gain, count, uncertainty = best
+        if backlog > _MAX_BACKLOG:
+            self._forgone += gain
+            self._draft_prefills = budget.repays_prefill(
+                backlog * self._seconds_a_prefill_row * budget.relative_cost,
+                self._forgone,
+                written=self._written,
+                room=room,
+                elapsed=self._throughput.elapsed,
+                saved=self._throughput.saved,
             )
-        gain, count, doubt = best
-        if backlog > MAX_BACKLOG:
-            cost = backlog * self._seconds_a_prompt_row * draft.relative_cost
-            pace, written = self._pace, self._written
-            if not budget.repays_catching_up(
-                cost, gain, written=written, room=room, elapsed=pace.elapsed, saved=pace.saved
-            ):
-                return 0.0
-            started = perf_counter()
-            draft.catch_up(history, self._cancelled)
-            spent = perf_counter() - started
-            self._started += spent  # a sunk cost, and no part of a round's
-            pace.saved -= spent
-        if not count or self._cancelled():
+        if backlog > _MAX_BACKLOG or not count:
             return 0.0
-        started = perf_counter()
-        evidence = draft.score(history, unseen[:count])
-        for node, from_draft in zip(unseen, evidence, strict=False):
-            self._guesser.expand(node, position, from_draft)
-        budget.costs.record(riding + count, position, perf_counter() - started)
+        started = self._clock()
+        for node, features in zip(unseen, draft.propose(history, unseen[:count]), strict=False):
+            self._ranker.expand(node, history, features)
+        budget.costs.record(riding + count, position, self._clock() - started)
         self.draft_passes += 1
-        return doubt
+        return uncertainty
 
 
 def _first_chain(nodes: list[Node]) -> list[Node]:

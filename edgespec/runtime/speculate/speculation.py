@@ -1,20 +1,29 @@
 """A model's drafters, and all that they and the planner have learnt from answer to answer."""
 
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 
 from edgespec.backends.contract import Backend
 from edgespec.bundle.tables import Tables
 from edgespec.errors import UsageError
+from edgespec.runtime.early_exit import Depths
 from edgespec.runtime.sampling import Sampler
+from edgespec.runtime.sequence import CachedSequence
 from edgespec.runtime.settings import Settings
-from edgespec.runtime.speculate.acceptance import Chances, Guesser
-from edgespec.runtime.speculate.budget import DraftBudget
+from edgespec.runtime.speculate.acceptance import Acceptance, Ranker
 from edgespec.runtime.speculate.costs import costs_of
-from edgespec.runtime.speculate.drafters.contract import Draft, Drafter
+from edgespec.runtime.speculate.drafters.contract import Drafter
 from edgespec.runtime.speculate.drafters.draft_model import DraftModel
 from edgespec.runtime.speculate.drafters.recycling import RecyclingDrafter
+from edgespec.runtime.speculate.drafters.shallow import shallow_drafter
 from edgespec.runtime.speculate.drafters.suffix import SuffixDrafter
 from edgespec.runtime.speculate.planner import Planner
+
+_LACKING = {
+    "draft": "speculate names the draft, but there is none: export with --draft",
+    "self": "speculate=self needs a bundle that says which layers to skip, on the native or "
+    "onnx backend: export the model again",
+}
 
 
 class Speculation:
@@ -23,71 +32,69 @@ class Speculation:
         target: Backend,
         tables: Tables | None,
         draft: DraftModel | None,
-        shallow: Draft | None,
+        depths: Depths | None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._target = target
-        self.drafters: dict[str, Drafter] = {
+        self.target, self.draft, self.clock = target, draft, clock
+        offered = {
             "suffix": SuffixDrafter(),
             "recycle": RecyclingDrafter(tables),
+            "draft": draft,
+            "self": shallow_drafter(target, depths),
         }
-        self.draft = (draft, DraftBudget(draft)) if draft else None
-        self.shallow = (shallow, DraftBudget(shallow)) if shallow else None
+        self.drafters: dict[str, Drafter] = {name: each for name, each in offered.items() if each}
         self.costs = costs_of(target)
-        self.chances = {
-            (sampled, drafted): Chances(sampled=sampled, drafted=drafted)
+        self._acceptance = {
+            (sampled, drafted): Acceptance(sampled=sampled, drafted=drafted)
             for sampled in (False, True)
             for drafted in (False, True)
         }
 
     def check(self, settings: Settings) -> None:
-        if "draft" in settings.named_drafters and not self.draft:
-            raise UsageError("speculate names the draft, but there is none: export with --draft")
-        if "self" in settings.named_drafters and not self.shallow:
-            raise UsageError(
-                "speculate=self needs a bundle that says which layers to skip, on the native or "
-                "onnx backend: export the model again"
-            )
+        for name in _LACKING.keys() & settings.named_drafters - self.drafters.keys():
+            raise UsageError(_LACKING[name])
 
     def plan(
         self,
+        sequence: CachedSequence,
         settings: Settings,
         sampler: Sampler,
         stop_tokens: Collection[int],
         history: Sequence[int],
         *,
         known: int,
-        prompt_seconds: float,
+        prefill_seconds: float,
     ) -> Planner | None:
         """Start an answer. The first `known` tokens of `history` were in the cache already."""
         auto = settings.speculate == "auto"
-        may_guess = self._target.batch_invariant and settings.early_exit is None
-        if settings.speculate == "off" or (auto and not may_guess):
+        is_lossless = self.target.batch_invariant and settings.early_exit is None
+        if settings.speculate == "off" or (auto and not is_lossless):
             return None
-        names = {"draft", *self.drafters} if auto else settings.named_drafters
-        drafters = [drafter for name, drafter in self.drafters.items() if name in names]
-        for drafter in drafters:
-            drafter.read(history, known)
-        draft: tuple[Draft, DraftBudget] | None = self.draft if "draft" in names else None
-        if self.shallow and not draft:  # a model of its own is far cheaper
-            worth_trying = auto and self.shallow[1].promising
-            draft = self.shallow if "self" in names or worth_trying else None
-        if draft:
-            draft[0].begin(history)
-            draft[1].begin(hopeful=draft is self.shallow and not auto)
-        free, drafted = (self.chances[sampler.noise is not None, d] for d in (False, True))
+        names = [name for name in self.drafters if auto or name in settings.named_drafters]
+        own = self.drafters["self"].budget if "self" in names else None
+        if own and ("draft" in names or (auto and not own.promising)):
+            names.remove("self")  # a model of its own is far cheaper
+        for name in names:
+            if name not in sequence.drafters:
+                sequence.drafters[name] = self.drafters[name].for_sequence(sequence)
+            sequence.drafters[name].begin(history, known)
+        drafters: list[Drafter] = [sequence.drafters[name] for name in names]
+        free, drafted = (self._acceptance[sampler.noise is not None, d] for d in (False, True))
+        tables = [drafter for drafter in drafters if not drafter.budget]
         return Planner(
-            self._target,
-            Guesser(drafters, free, drafted, sampler, stop_tokens),
+            self.target,
+            drafters,
+            Ranker(tables, free, drafted, sampler, stop_tokens),
             self.costs,
-            draft,
-            prompt_seconds=prompt_seconds,
-            seconds_a_prompt_row=prompt_seconds / max(len(history) - known, 16),
-            cancelled=lambda: settings.cancelled,
+            self.clock,
+            prefill_seconds=prefill_seconds,
+            prefilled=len(history) - known,
+            hopeful="self" in names and not auto,
         )
 
     def reset(self) -> None:
         """Forget all about past text. The cost of a pass is the device's, so it stays."""
-        learners: list[Drafter | Chances | Draft | DraftBudget] = [*self.drafters.values()]
-        learners += [*self.chances.values(), *(self.draft or ()), *(self.shallow or ())]
-        for learner in learners:
-            learner.reset()
+        for drafter in self.drafters.values():
+            drafter.reset()
+        for acceptance in self._acceptance.values():
+            acceptance.reset()

@@ -1,4 +1,4 @@
-"""The tree of guesses that one pass of the target checks."""
+"""The tree of draft tokens that one pass of the target checks."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ Context = tuple[int, ...]  # the latest tokens, up to CONTEXT_TOKENS
 
 # (kind, tokens, strengths from 0 to 1). A drafter need not know how far to trust itself: what a
 # strength is worth is learnt for each kind. A plain tuple, because each round makes dozens.
-Evidence = tuple[str, Sequence[int], Sequence[float]]
+Features = tuple[str, Sequence[int], Sequence[float]]
 
 
 class Node:
-    """A token and what may follow it. The root is the last token chosen, which is no guess."""
+    """A token and what may follow it. The root is the last token chosen, not a drafted one."""
 
     __slots__ = (
-        *("chances", "children", "context", "depth", "drafted"),
-        *("evidence", "parent", "ranked", "reach", "token"),
+        *("probabilities", "children", "context", "depth", "drafted"),
+        *("features", "free_features", "parent", "ranked", "reach", "token"),
     )
 
     def __init__(self, context: Context, parent: Node | None = None) -> None:
@@ -25,11 +25,12 @@ class Node:
         self.context = context
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
-        self.reach = 1.0  # the chance that the target accepts the whole path to here
+        self.reach = 1.0  # the probability that the target accepts the whole path to here
         self.drafted = False  # whether the draft model has looked at what follows
-        self.evidence: list[Evidence] = []
-        self.chances: dict[int, float] = {}  # of each next token
-        self.ranked: list[tuple[float, int]] | None = None  # (chance, token); None until asked
+        self.features: list[Features] = []
+        self.free_features = 0  # the first ones, which are not the draft model's
+        self.probabilities: dict[int, float] = {}  # of each next token
+        self.ranked: list[tuple[float, int]] | None = None  # (probability, token); None until asked
         self.children: dict[int, Node] = {}
 
     def child(self, token: int) -> Node:
@@ -39,7 +40,7 @@ class Node:
         return child
 
     def path(self) -> list[int]:
-        """The guessed tokens from the root down to here."""
+        """The drafted tokens from the root down to here."""
         return [*self.parent.path(), self.token] if self.parent else []
 
 

@@ -4,9 +4,9 @@ import shutil
 
 import numpy as np
 import pytest
-from backend_checks import TOKENS, assert_greedy, check_guessing, check_random_trees, feed
+from backend_checks import TOKENS, assert_greedy, check_random_trees, check_speculation, feed
 from commands import command
-from scripted import make_guessing_cheap
+from scripted import make_speculation_cheap
 from tiny_models import write_bundle
 
 import edgespec
@@ -34,12 +34,12 @@ def model(float_file):
 
 @pytest.mark.parametrize("row_counts", [(), REPACKED_ROWS])
 def test_each_node_of_a_tree_sees_only_its_own_path(model, reference, row_counts):
-    model._parts.target.backend._llama.row_counts = row_counts
-    check_random_trees(model._parts.target.backend, reference.logits, FLOAT16_NOISE, rounds=30)
+    model.target._llama.row_counts = row_counts
+    check_random_trees(model.target, reference.logits, FLOAT16_NOISE, rounds=30)
 
 
 def test_the_cache_survives_growing_on_any_branch(model, reference):
-    backend, expected = model._parts.target.backend, reference.logits(TOKENS[:2200])
+    backend, expected = model.target, reference.logits(TOKENS[:2200])
     feed(backend, TOKENS[:850])
     for start in range(850, 2200, 50):
         found = backend.forward([7, *TOKENS[start : start + 50]], [-1, -1, *range(1, 50)], 50)
@@ -47,12 +47,12 @@ def test_the_cache_survives_growing_on_any_branch(model, reference):
         np.testing.assert_allclose(found, expected[start : start + 50], atol=2 * FLOAT16_NOISE)
 
 
-def test_guessing_changes_no_token(model, reference):
-    check_guessing(model, reference, FLOAT16_NOISE)
+def test_speculation_changes_no_token(model, reference):
+    check_speculation(model, reference, FLOAT16_NOISE)
 
 
 def test_an_answer_fills_the_context_exactly(float_file):
-    with make_guessing_cheap(edgespec.load(float_file, context=40)) as model:
+    with make_speculation_cheap(edgespec.load(float_file, context=40)) as model:
         result = model.generate(
             TOKENS[:10] * 2, raw=True, max_tokens=99, speculate="suffix,recycle"
         )
@@ -73,21 +73,21 @@ def test_a_quantised_cache_is_smaller_and_close(float_file, reference):
     for kv, tolerance in (("f16", 0.01), ("int8", 0.03), ("int4", 0.3)):
         with edgespec.load(float_file, kv=kv) as model:
             assert (model.logits(TOKENS[:100]) - expected).std() < tolerance * expected.std()
-            sizes.append(model._parts.target.backend.kv_bytes)
+            sizes.append(model.scheduler.idle_sequence().cache.kv_bytes)
     assert sizes[2] < 0.6 * sizes[1] and sizes[1] < 0.6 * sizes[0]
 
 
 def test_the_trimmed_draft_gives_the_whole_heads_columns(exported):
     target = GgufFile(exported / "target.gguf")
     trimmed, whole = (
-        each.open(Hardware(threads=1), 64).forward(TOKENS[:9], range(-1, 8), 9)
+        Hardware(threads=1).open(each, 64).forward(TOKENS[:9], range(-1, 8), 9)
         for each in (target.draft, GgufFile(exported / "draft.gguf"))
     )
     np.testing.assert_allclose(trimmed, whole[:, target.tables.ranking[:200]], atol=1e-3)
 
 
 def test_the_exported_draft_guesses_right(exported):
-    with make_guessing_cheap(edgespec.load(exported)) as model:
+    with make_speculation_cheap(edgespec.load(exported)) as model:
         result = model.generate(TOKENS[:9], raw=True, max_tokens=60, speculate="draft")
         assert result.stats.accepted > 20
         assert_greedy(model, TOKENS[:9], result.tokens, 0.5)
@@ -95,8 +95,8 @@ def test_the_exported_draft_guesses_right(exported):
 
 @pytest.mark.parametrize("gguf_is_target", [True, False])
 def test_a_gguf_file_and_a_bundle_draft_for_each_other(float_file, reference, gguf_is_target):
-    pair = [float_file, reference._parts.source.location]
-    with make_guessing_cheap(edgespec.load(*pair[:: 1 if gguf_is_target else -1])) as model:
+    pair = [float_file, reference.source.location]
+    with make_speculation_cheap(edgespec.load(*pair[:: 1 if gguf_is_target else -1])) as model:
         result = model.generate(TOKENS[:9], raw=True, max_tokens=40, speculate="draft")
     assert result.stats.accepted > 20
     assert_greedy(reference, TOKENS[:9], result.tokens, FLOAT16_NOISE)

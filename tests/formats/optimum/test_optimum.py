@@ -7,8 +7,8 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from backend_checks import TOKENS, assert_greedy, check_guessing, check_random_trees
-from scripted import make_guessing_cheap
+from backend_checks import TOKENS, assert_greedy, check_random_trees, check_speculation
+from scripted import make_speculation_cheap
 from tiny_models import STOP_TOKENS, write_bundle, write_tiny_checkpoint
 
 import edgespec
@@ -45,15 +45,15 @@ def reference(source, tmp_path_factory):
 def test_it_runs_as_a_target(exported, reference):
     with edgespec.load(exported) as model:
         assert model.codec.encode_prompt("Hi") == reference.codec.encode_prompt("Hi")
-        check_random_trees(model._parts.target.backend, reference.logits, FLOAT16_NOISE)
+        check_random_trees(model.target, reference.logits, FLOAT16_NOISE)
         model.reset()
         found = model.logits(TOKENS[:300])
         np.testing.assert_allclose(found, reference.logits(TOKENS[:300]), atol=FLOAT16_NOISE)
-        check_guessing(model, reference, FLOAT16_NOISE)
+        check_speculation(model, reference, FLOAT16_NOISE)
 
 
 def test_it_runs_as_a_draft(exported, reference):
-    with make_guessing_cheap(edgespec.load(reference._parts.source.location, exported)) as model:
+    with make_speculation_cheap(edgespec.load(reference.source.location, exported)) as model:
         result = model.generate(TOKENS[:9], raw=True, max_tokens=40, speculate="draft")
     assert result.stats.accepted > 20
     assert_greedy(reference, TOKENS[:9], result.tokens, 0)

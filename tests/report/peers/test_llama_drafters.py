@@ -23,7 +23,7 @@ class CountingModel:
 
 def guess(drafter, history, most=99):
     drafter.start(history[:-1])
-    return drafter.guess(history, most)
+    return drafter.draft(history, most)
 
 
 def test_a_draft_stops_at_its_limits():
@@ -47,7 +47,7 @@ def test_a_draft_runs_only_the_tokens_that_its_cache_lacks(history, first_pass):
     drafter = DraftSimple(model, 100, 3, 0.0)
     guess(drafter, [0, 1])
     model.passes.clear()
-    guesses = drafter.guess(history, 99)
+    guesses = drafter.draft(history, 99)
     assert model.passes[0] == first_pass
     assert model.tokens == history + guesses[:-1]
 
@@ -69,5 +69,5 @@ def test_ngram_cache_trusts_short_ngrams_only_when_seen_twice():
 @pytest.mark.parametrize("drafter", [NgramSimple(2, 3), NgramCache(3)], ids=["simple", "cache"])
 def test_lookups_learn_from_an_answer_and_forget_it_before_the_next(drafter):
     drafter.start([0])
-    assert drafter.guess([0, 1, 2, 3, 4, 5, 6, 7, 1, 2, 3], 99) == [4, 5, 6]
+    assert drafter.draft([0, 1, 2, 3, 4, 5, 6, 7, 1, 2, 3], 99) == [4, 5, 6]
     assert guess(drafter, [10, 11, 12, 13, 14, 15, 16, 17, 1, 2, 3]) == []

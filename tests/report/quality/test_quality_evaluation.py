@@ -14,6 +14,7 @@ from tiny_models import write_bundle, write_tiny_checkpoint
 from typer.testing import CliRunner
 
 import edgespec
+from edgespec.backends.contract import SingleSequence
 from edgespec.cli.eval import evaluate
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.loading import Loading
@@ -22,7 +23,7 @@ from edgespec.report.quality import recording
 from edgespec.report.quality.cases import Case, prompt_cases
 from edgespec.report.quality.divergence import compare
 from edgespec.report.quality.evaluation import Plan, run_evaluation
-from edgespec.report.quality.forcing import SequenceReader, answer_logits, prompt_logits
+from edgespec.report.quality.forcing import answer_logits, prompt_logits
 from edgespec.report.quality.llama_quants import parse_quantisations
 from edgespec.report.quality.recall import recall_cases
 from edgespec.report.quality.store import Store, write_logits
@@ -111,7 +112,7 @@ def test_the_reference_runs_only_what_is_missing(run, monkeypatch, tmp_path):
     monkeypatch.setenv("EDGESPEC_CACHE", str(tmp_path))
     first = run("int4")
     with monkeypatch.context() as patch:
-        patch.setattr(recording, "open_parts", None)
+        patch.setattr(recording, "Model", None)
         assert run("int4") == first
     files = sorted((tmp_path / "eval").iterdir())
     inodes = [file.stat().st_ino for file in files]
@@ -152,13 +153,15 @@ def test_storing_in_float16_hardly_moves_kl():
 
 
 def test_the_prompt_ends_before_the_answer_runs():
-    class Backend:
-        def forward(self, tokens, parents, outputs):
+    class Backend(SingleSequence):
+        def forward(self, tokens, parents, outputs, steps):
             events.extend(tokens)
             return np.float32(tokens)[len(tokens) - outputs :, None]
 
         def commit(self, path):
             pass
+
+        _forward = close = kv_bytes = length = None
 
         def truncate(self, length):
             return 0  # as ZipCache does
@@ -166,7 +169,7 @@ def test_the_prompt_ends_before_the_answer_runs():
         def end_prompt(self):
             events.append("end")
 
-    events, reader = [], SequenceReader(CachedSequence(Backend()))
+    events, reader = [], CachedSequence(Backend())
     case = Case([1, 2, 3, 4, 5, 6], range(2, 4), 3, "any")
     rows = [*prompt_logits(reader, case), *answer_logits(reader, [7, 8, 9])]
     assert events == [1, 2, 3, 4, 5, 6, "end", 7, 8]

@@ -4,44 +4,46 @@ import pytest
 from edgespec.backends.top import _top_in_numpy, top_tokens
 from edgespec.export.calibrate.answers import Sample
 from edgespec.export.draft.successors import successor_tables
+from edgespec.runtime.speculate.drafters.contract import Verdict
 from edgespec.runtime.speculate.drafters.recycling import RecyclingDrafter
 from edgespec.runtime.speculate.drafters.suffix import SuffixDrafter
 from edgespec.runtime.speculate.tree import root_of
 
 
-def first_guesses(drafter, *context):
-    return {kind: tokens[0] for kind, tokens, _ in drafter.guess((0,) * 8 + context)}
+def first_drafts(drafter, *context):
+    (features,) = drafter.propose([], [root_of((0,) * 8 + context)])
+    return {kind: tokens[0] for kind, tokens, _ in features}
 
 
 def test_suffix_tells_long_matches_from_recent_short_ones():
     drafter = SuffixDrafter()
-    drafter.read([1, 2, 3, 4, 9, 2, 3, 5], 0)
-    assert first_guesses(drafter, 1, 2, 3) == {"suffix 2": 5, "suffix 3": 4}
-    assert first_guesses(drafter, 7) == {}
+    drafter.begin([1, 2, 3, 4, 9, 2, 3, 5], 0)
+    assert first_drafts(drafter, 1, 2, 3) == {"suffix 2": 5, "suffix 3": 4}
+    assert first_drafts(drafter, 7) == {}
     drafter.reset()
-    assert first_guesses(drafter, 1, 2, 3) == {}
+    assert first_drafts(drafter, 1, 2, 3) == {}
 
 
 def test_recycling_learns_from_scored_rows_and_keeps_its_stored_table():
     sample = Sample([1, 2, 3], 2, top=[[3, 4]], logprobs=[[-0.2, -2.0]])
     drafter = RecyclingDrafter(successor_tables([sample], np.arange(9, dtype=np.int32)))
-    drafter.observe([(8, 2)], ([[6, 7]], [[-0.5, -1.0]]))
-    assert first_guesses(drafter, 1, 2) == {"recycled 1": 6, "stored 2": 3}
-    assert first_guesses(drafter, 8, 2) == {"recycled 2": 6, "stored 1": 3}
+    drafter.observe(Verdict([], [root_of((8, 2))], [], ([[6, 7]], [[-0.5, -1.0]])))
+    assert first_drafts(drafter, 1, 2) == {"recycled 1": 6, "stored 2": 3}
+    assert first_drafts(drafter, 8, 2) == {"recycled 2": 6, "stored 1": 3}
     drafter.reset()
-    assert first_guesses(drafter, 8, 2) == {"stored 1": 3}
+    assert first_drafts(drafter, 8, 2) == {"stored 1": 3}
 
 
-def test_the_conversations_tokens_join_the_trimmed_head_until_reset(tiny):
-    draft, history = tiny._parts.draft, list(range(320))
-    assert draft.head_rows == 200
-    draft.begin(history)
-    assert draft.head_rows == 320
-    draft.catch_up(history, bool)
-    [(_, guesses, _)] = draft.score(history, [root_of(history)])
-    assert guesses[0] in np.argsort(-tiny.logits(history)[-1])[:2]  # the same checkpoint
-    tiny.reset()
-    assert draft.head_rows == 200
+def test_a_conversations_tokens_join_its_own_trimmed_head(tiny):
+    draft, other = (tiny.speculation.draft.for_sequence(None) for _ in range(2))
+    history = list(range(320))
+    draft.begin(history, 0)
+    other.begin(tiny.speculation.draft.ranking[:5], 0)
+    assert (draft.head_rows, other.head_rows) == (320, 200)
+    while draft.backlog(history):
+        draft.prefill(history)
+    [[(_, tokens, _)]] = draft.propose(history, [root_of(history)])
+    assert tokens[0] in np.argsort(-tiny.logits(history)[-1])[:2]  # the same checkpoint
 
 
 @pytest.mark.parametrize("width", [6, 63, 1000, 49152])

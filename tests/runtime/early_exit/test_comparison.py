@@ -42,7 +42,7 @@ def test_both_reports_compare_the_settings(name, adapted, deep_source, drafted_b
     assert points[setting]["agreement"]["value"] == pytest.approx(agreement)
     assert "paper claims" in done.stdout
     page = (tmp_path / "a.html").read_text()
-    assert "Same top token as the full model" in page and "smaller model, tiny" in page
+    assert "Same top token as full model" in page and "smaller model, tiny" in page
 
 
 def test_a_setting_that_the_bundle_lacks_stops_a_report_at_once(drafted_bundle):

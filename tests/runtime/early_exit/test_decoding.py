@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 import pytest
 from fuzzers.bundles import outcomes
-from scripted import FixedCosts, make_guessing_cheap, script
+from scripted import FixedCosts, make_speculation_cheap, script
 from tiny_models import write_bundle
 
 import edgespec
@@ -78,7 +78,7 @@ def test_an_answer_is_the_same_from_any_cache_and_after_losing_its_turn(adapted,
 
 @ON_BOTH
 @EACH
-def test_guessing_under_early_exit_changes_no_token(adapted, backend, setting):
+def test_speculation_under_early_exit_changes_no_token(adapted, backend, setting):
     with edgespec.load(adapted.folder, backend=backend) as model:
         expected = answer(model, early_exit=setting)
         script(model, PROMPT, expected.tokens, 0.8)
@@ -93,7 +93,9 @@ def test_guessing_under_early_exit_changes_no_token(adapted, backend, setting):
 def test_self_drafting_changes_no_token(adapted, backend, sampling):
     with edgespec.load(adapted.folder, backend=backend) as model:
         plain = answer(model, speculate="off", **sampling)
-        make_guessing_cheap(model)._parts.speculation.shallow[1].costs = FixedCosts(0.02, 0.0002)
+        make_speculation_cheap(model).speculation.drafters["self"].budget.costs = FixedCosts(
+            0.02, 0.0002
+        )
         drafted = answer(model, speculate="self", **sampling)
     assert 0 < drafted.stats.accepted < drafted.stats.drafted
     assert drafted.tokens == plain.tokens
@@ -102,8 +104,8 @@ def test_self_drafting_changes_no_token(adapted, backend, sampling):
 
 def test_the_planner_drops_a_shallow_pass_that_costs_too_much(adapted):
     with edgespec.load(adapted.folder) as model:
-        speculation = make_guessing_cheap(model, a_row=0.3)._parts.speculation
-        speculation.shallow[1].costs = FixedCosts(0.95)
+        speculation = make_speculation_cheap(model, a_row=0.3).speculation
+        speculation.drafters["self"].budget.costs = FixedCosts(0.95)
         assert answer(model, max_tokens=200, speculate="self").stats.draft_passes < 40
 
 

@@ -103,12 +103,12 @@ def model(request, adapted):
 def check(model, setting, rendering, expected, entries):
     full, all_entries = rendering.logits(lambda step: (), False)
     model.logits(TOKENS)
-    full_bytes = model._parts.target.backend.kv_bytes
+    full_bytes = model.scheduler.idle_sequence().cache.kv_bytes
     found = model.logits(TOKENS, setting, PROMPT)
     # Adapters take 8-bit inputs, which errs by about a hundredth of their estimates.
     assert rms(found - expected) < 0.03 * rms(expected - full)
     assert entries < all_entries
-    assert model._parts.target.backend.kv_bytes == full_bytes * entries // all_entries
+    assert model.scheduler.idle_sequence().cache.kv_bytes == full_bytes * entries // all_entries
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Sources of guesses for the next token."""
+"""Sources of draft tokens."""

@@ -1,14 +1,12 @@
-"""What a drafter tells the planner."""
+"""What every drafter is to the planner, be it a table or a model."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from edgespec.backends.contract import Backend
 from edgespec.backends.top import Top
-from edgespec.runtime.speculate.tree import CONTEXT_TOKENS as CONTEXT_TOKENS
-from edgespec.runtime.speculate.tree import Context as Context
-from edgespec.runtime.speculate.tree import Evidence as Evidence
-from edgespec.runtime.speculate.tree import Node
+from edgespec.runtime.sequence import CachedSequence
+from edgespec.runtime.speculate.budget import DraftBudget
+from edgespec.runtime.speculate.tree import Features, Node
 
 CANDIDATES = 6  # taken from one distribution
 # Of each row that the target scores. They join the draft's trimmed head, since a rare token that
@@ -17,51 +15,53 @@ NOTED_TOKENS = 16
 _FAINTEST_LOGPROB = -5.0
 
 
-class Drafter(Protocol):
-    """A source of guesses that cost next to nothing."""
+@dataclass(slots=True)
+class Verdict:
+    """What the target made of a tree."""
 
-    def guess(self, context: Context) -> list[Evidence]: ...
-
-    def read(self, history: Sequence[int], start: int) -> None:
-        """The tokens of `history` from `start` on are new."""
-
-    def observe(self, contexts: Sequence[Context], top: Top) -> None:
-        """What the target thought of each row that it scored, rejected ones too."""
-
-    def reset(self) -> None:
-        """Forget all that was learnt since loading."""
+    history: Sequence[int]  # whose last `len(path)` tokens are new
+    nodes: Sequence[Node]  # all that it scored, rejected ones too
+    path: Sequence[Node]
+    top: Top  # by node. Empty while the planner backs off
 
 
-def from_logprobs(kind: str, tokens: Sequence[int], logprobs: Sequence[float]) -> Evidence:
-    """Evidence from the likeliest tokens of a distribution, in order."""
-    strengths = [1 - x / _FAINTEST_LOGPROB for x in logprobs if x > _FAINTEST_LOGPROB]
-    return kind, tokens[: len(strengths)], strengths
+class Drafter:
+    """Only `propose` is required. The planner learns for itself how far to trust the outcome."""
 
+    # Of one whose passes cost time, and which is asked only where that pays.
+    budget: DraftBudget | None = None
 
-MAX_BACKLOG = 8  # unseen tokens that may ride along with a tree's pass
+    def for_sequence(self, target: CachedSequence) -> "Drafter":
+        """A drafter that keeps state about one conversation returns a copy to hold that."""
+        return self
 
-
-class Draft(Protocol):
-    backend: Backend
-    relative_cost: float  # of a pass, against the target's
-    agreement: float | None  # with the target, where export measured it
-
-    def begin(self, history: Sequence[int]) -> None: ...
+    def begin(self, history: Sequence[int], known: int) -> None:
+        """An answer starts. The tokens from `known` on were not in the target's cache."""
 
     def backlog(self, history: Sequence[int]) -> int:
-        """The tokens that it must read before it can score a node."""
+        """The tokens that it must prefill before it can propose."""
+        return 0
 
-    def catch_up(self, history: Sequence[int], stop: Callable[[], bool]) -> None: ...
+    def prefill(self, history: Sequence[int]) -> None:
+        """Run one pass of the backlog."""
 
-    def score(self, history: Sequence[int], nodes: Sequence[Node]) -> list[Evidence]:
-        """Each node's parent is earlier in `nodes`, or was scored before in this round."""
+    def propose(self, history: Sequence[int], nodes: Sequence[Node]) -> list[list[Features]]:
+        """What may follow each node. Its parent is earlier in `nodes`, or came in this round."""
+        raise NotImplementedError
 
     def end_proposal(self) -> None:
         """The target's pass comes next."""
 
-    def accept(self, path: Sequence[Node]) -> None:
-        """End the round, and keep what was scored of the path that the target took."""
+    def observe(self, verdict: Verdict) -> None:
+        pass
 
-    def add_to_head(self, tokens: Sequence[int]) -> None: ...
+    def reset(self) -> None:
+        """Forget all that was learnt since loading."""
+        if self.budget:
+            self.budget.reset()
 
-    def reset(self) -> None: ...
+
+def from_logprobs(kind: str, tokens: Sequence[int], logprobs: Sequence[float]) -> Features:
+    """From the likeliest tokens of a distribution, in order."""
+    strengths = [1 - x / _FAINTEST_LOGPROB for x in logprobs if x > _FAINTEST_LOGPROB]
+    return kind, tokens[: len(strengths)], strengths

@@ -1,107 +1,124 @@
-"""Guesses from a small model with the target's token ids, scored a tree at a time."""
+"""Draft tokens from a small model with the target's token ids, scored a tree at a time."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
+from typing import cast
 
-from edgespec.backends.contract import Backend, TrimsHead
+from edgespec.backends.contract import Backend, SharedCache, TrimsHead
 from edgespec.backends.top import top_tokens
+from edgespec.errors import EdgespecError
 from edgespec.runtime.sequence import CachedSequence
-from edgespec.runtime.speculate.drafters.contract import CANDIDATES, Evidence, from_logprobs
-from edgespec.runtime.speculate.tree import Node
+from edgespec.runtime.speculate.budget import DraftBudget
+from edgespec.runtime.speculate.drafters.contract import CANDIDATES, Drafter, Verdict, from_logprobs
+from edgespec.runtime.speculate.tree import Features, Node
+from edgespec.sources import Source
 
 _MAX_ADDED_ROWS = 4096
+_SMALL_MODEL_OVERHEAD = 1.25  # its attention and its many short stages weigh more
+_UNCALIBRATED_HEAD_SHARE = 0.4
 
 
-class DraftModel:
-    def __init__(
-        self,
-        backend: Backend,
-        *,
-        vocabulary: int,
-        target_vocabulary: int,
-        head_tokens: Sequence[int],
-        relative_cost: float,
-        agreement: float | None,
-    ) -> None:
-        """`head_tokens` are the trimmed head's rows, or none for the whole head."""
-        self.backend, self.sequence = backend, CachedSequence(backend)
-        self.relative_cost, self.agreement = relative_cost, agreement
-        self._vocabulary, self._target_vocabulary = vocabulary, target_vocabulary
-        self._slots: dict[Node, int] = {}  # the nodes in the backend's pending tree
-        self._backlog: list[int] = []  # the pending chain that leads up to their root
-        self.set_head(head_tokens)
+class DraftModel(Drafter):
+    _sequence: CachedSequence  # these two only in a sequence's copy
+    _in_head: set[int]
+
+    def __init__(self, backend: Backend, source: Source, target: Source) -> None:
+        facts, is_own = source.facts, source is target.draft
+        self.backend, self.can_trim = backend, isinstance(backend, TrimsHead)
+        self._vocabulary, self._target_vocabulary = facts.vocabulary, target.facts.vocabulary
+        ranking = target.tables.ranking.tolist() if target.tables else []
+        self.ranking = [token for token in ranking if token < facts.vocabulary]  # most used first
+        if (rows := facts.trimmed_rows) > len(self.ranking):
+            raise EdgespecError(f"{target.location} is damaged: its trimmed head has unranked rows")
+        if self.can_trim and not is_own:
+            rows = int(_UNCALIBRATED_HEAD_SHARE * len(self.ranking))
+        share = max(
+            facts.pass_bytes(rows) / target.facts.pass_bytes(),
+            facts.body_weights / target.facts.body_weights,
+        )
+        agreement = facts.agreement if is_own else None
+        self.budget = DraftBudget(backend, _SMALL_MODEL_OVERHEAD * share, agreement)
+        self.trim_head(rows)
 
     @property
     def head_rows(self) -> int:
         return len(self._head) or self._vocabulary
 
-    def set_head(self, tokens: Sequence[int]) -> None:
-        """VocabTrim (Goel et al., 2025): score only these tokens, and those that are added."""
-        self._head, self._in_head, self.base_rows = list(tokens), set(tokens), len(tokens)
-        if isinstance(backend := self.backend, TrimsHead):
-            backend.trim_head(0, self._head)
+    def trim_head(self, rows: int) -> None:
+        """VocabTrim (Goel et al., 2025): score only the most used tokens, or all for 0.
 
-    def begin(self, history: Sequence[int]) -> None:
-        self._slots = {}
-        self.sequence.rewind(self._known(history[:-1]))
-        if len(self._head) > self.base_rows + _MAX_ADDED_ROWS:
-            self._drop_added_rows()
-        self.add_to_head(history)
+        Each sequence adds the rows of the tokens that come up in it.
+        """
+        self._head, self.base_rows = self.ranking[:rows], rows
+        if self.can_trim:
+            cast(TrimsHead, self.backend).trim_head(self._head)
 
-    def add_to_head(self, tokens: Sequence[int]) -> None:
-        if not self._head or self._in_head.issuperset(tokens):
-            return
-        if isinstance(backend := self.backend, TrimsHead):
-            new = sorted(t for t in set(tokens) - self._in_head if t < self._vocabulary)
-            backend.trim_head(len(self._head), new)
-            self._head += new
-            self._in_head.update(new)
+    def for_sequence(self, target: CachedSequence) -> "DraftModel":
+        own = copy.copy(self)
+        own._sequence = CachedSequence(self.backend)
+        own._head, own._in_head = self._head.copy(), set(self._head)
+        return own
+
+    def begin(self, history: Sequence[int], known: int) -> None:
+        self._slots: dict[Node, int] = {}  # the nodes in its pending tree
+        self._backlog: list[int] = []  # the pending chain that leads up to their root
+        cache = self._sequence.cache
+        self._sequence.rewind(self._known(history[:-1]))
+        # A checkpoint has the rows of its own time.
+        if self._sequence.cache is not cache or self.head_rows > self.base_rows + _MAX_ADDED_ROWS:
+            self._in_head.difference_update(self._head[self.base_rows :])
+            del self._head[self.base_rows :]
+            self._extend_head([])
+        self._note(history)
 
     def backlog(self, history: Sequence[int]) -> int:
-        return 0 if self._slots else len(history) - 1 - len(self.sequence.tokens)
+        return 0 if self._slots else len(history) - 1 - len(self._sequence.tokens)
 
-    def catch_up(self, history: Sequence[int], stop: Callable[[], bool]) -> None:
-        self.sequence.extend(self._known(history[len(self.sequence.tokens) : -1]), 0, stop)
+    def prefill(self, history: Sequence[int]) -> None:
+        part = self._sequence.passes(history[len(self._sequence.tokens) : -1])[0]
+        self._sequence.append(self._known(part), 0)
 
-    def score(self, history: Sequence[int], nodes: Sequence[Node]) -> list[Evidence]:
+    def propose(self, history: Sequence[int], nodes: Sequence[Node]) -> list[list[Features]]:
         slots, tokens = self._slots, []
         if not slots:
-            tokens = self._known(history[len(self.sequence.tokens) : -1])
+            tokens = self._known(history[len(self._sequence.tokens) : -1])
             self._backlog = tokens.copy()
         parents = list(range(-1, len(tokens) - 1))
         for node in nodes:
             parents.append(slots[node.parent] if node.parent else len(self._backlog) - 1)
             slots[node] = len(self._backlog) + len(slots)
         tokens += self._known([node.token for node in nodes])
-        logits = self.backend.forward(tokens, parents, len(nodes))
+        logits = self._sequence.forward(tokens, parents, len(nodes))
         if head := self._head:
             columns, logprobs = top_tokens(logits, CANDIDATES)
-            guesses = [[head[column] for column in row] for row in columns]
+            drafts = [[head[column] for column in row] for row in columns]
         else:
-            guesses, logprobs = top_tokens(logits[:, : self._target_vocabulary], CANDIDATES)
-        return [from_logprobs("draft", *row) for row in zip(guesses, logprobs, strict=True)]
+            drafts, logprobs = top_tokens(logits[:, : self._target_vocabulary], CANDIDATES)
+        return [[from_logprobs("draft", *row)] for row in zip(drafts, logprobs, strict=True)]
 
-    def end_proposal(self) -> None:
-        """Its cache is its own."""
-
-    def accept(self, path: Sequence[Node]) -> None:
+    def observe(self, verdict: Verdict) -> None:
         if slots := self._slots:
-            kept = [node for node in path if node in slots]
-            self.sequence.commit(
+            kept = [node for node in verdict.path if node in slots]
+            self._sequence.commit(
                 [*range(len(self._backlog)), *(slots[node] for node in kept)],
                 self._backlog + self._known([node.token for node in kept]),
             )
             self._slots = {}
+        self._note(verdict.history[-len(verdict.path) :])
+        self._note([token for row in verdict.top[0] for token in row])
 
-    def reset(self) -> None:
-        self._slots = {}
-        self.sequence.rewind([])
-        self._drop_added_rows()
+    def _note(self, tokens: Sequence[int]) -> None:
+        if self._head and not self._in_head.issuperset(tokens):
+            self._extend_head(
+                sorted(t for t in set(tokens) - self._in_head if t < self._vocabulary)
+            )
 
-    def _drop_added_rows(self) -> None:
-        if self._head and isinstance(backend := self.backend, TrimsHead):
-            backend.trim_head(self.base_rows, [])
-            self._in_head.difference_update(self._head[self.base_rows :])
-            del self._head[self.base_rows :]
+    def _extend_head(self, tokens: list[int]) -> None:
+        if self.can_trim:
+            cache = cast(SharedCache, self._sequence.cache)
+            cache.extend_head(len(self._head) - self.base_rows, tokens)
+            self._head += tokens
+            self._in_head.update(tokens)
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """The target's head may be padded further than the draft's."""

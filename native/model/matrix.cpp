@@ -1,6 +1,6 @@
 #include "matrix.h"
 
-#include "kernels/layout.h"
+#include "../kernels/layout.h"
 
 namespace edgespec {
 namespace {
@@ -8,6 +8,11 @@ namespace {
 // Where a channel's four bytes lie in one line of an integer block.
 size_t lane_offset(int bits, int channel, int line) {
   return kScaleBytes + size_t(channel / 16 * bits + line) * kLine + channel % 16 * 4;
+}
+
+int code_at(const uint8_t* block, int bits, int channel, int k) {
+  const int byte = block[lane_offset(bits, channel, k * bits / 32) + k % 4];
+  return bits == 8 ? byte : byte >> (k & 4) & 15;
 }
 
 // Nibbles 0 1 2 3 4 5 6 7 become 0 4 1 5 2 6 3 7, so one mask yields four neighbouring inputs.
@@ -37,11 +42,12 @@ void pack_block(uint8_t* block, int count, const uint8_t* values, const uint16_t
 
 }  // namespace
 
-size_t Matrix::panel_bytes() const { return block_bytes(bits) * (columns / kBlock); }
+size_t Matrix::panel_bytes() const { return block_bytes(format->bits) * (columns / kBlock); }
 
 void Matrix::pack_panel(int panel, int count, const uint8_t* values, const uint16_t* scales) {
+  const int bits = format->bits;
   uint8_t* out = panels[panel];
-  if (bits == 16) {
+  if (!format->group) {
     for (size_t k = 0; k < size_t(columns); ++k)
       for (size_t channel = 0; channel < size_t(count); ++channel)
         std::memcpy(out + 2 * (k * kPanel + channel), values + 2 * (channel * columns + k), 2);
@@ -55,16 +61,14 @@ void Matrix::pack_panel(int panel, int count, const uint8_t* values, const uint1
 
 void Matrix::read_row(int row, float* out) const {
   const uint8_t* block = panels[row / kPanel];
-  const int channel = row % kPanel;
+  const int channel = row % kPanel, bits = format->bits;
   for (int b = 0; b < columns / kBlock; ++b, block += block_bytes(bits)) {
     const float scale = half_to_float(read_as<uint16_t>(block + 2 * channel));
     for (int k = 0; k < kBlock; ++k, ++out) {
-      if (bits == 16)
+      if (!format->group)
         *out = half_to_float(read_as<uint16_t>(block + 2 * (k * kPanel + channel)));
-      else if (bits == 8)
-        *out = scale * float(block[lane_offset(8, channel, k / 4) + k % 4] - 128);
       else
-        *out = scale * float((block[lane_offset(4, channel, k / 8) + k % 4] >> (k & 4) & 15) - 8);
+        *out = scale * float(code_at(block, bits, channel, k) - format->zero);
     }
   }
 }
@@ -72,8 +76,8 @@ void Matrix::read_row(int row, float* out) const {
 void Matrix::copy_row(int row, const Matrix& source, int source_row) {
   uint8_t* to = panels[row / kPanel];
   const uint8_t* from = source.panels[source_row / kPanel];
-  const int channel = row % kPanel, source_channel = source_row % kPanel;
-  if (bits == 16) {
+  const int channel = row % kPanel, source_channel = source_row % kPanel, bits = format->bits;
+  if (!format->group) {
     for (size_t k = 0; k < size_t(columns); ++k)
       std::memcpy(to + 2 * (k * kPanel + channel), from + 2 * (k * kPanel + source_channel), 2);
     return;

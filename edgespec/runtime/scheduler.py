@@ -1,0 +1,164 @@
+"""Runs all the answers that callers are waiting for, a step at a time, in shared passes.
+
+It has no thread of its own: one of the callers takes each step, for all of them.
+"""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence, Set
+from typing import TypeVar
+
+from edgespec.backends.contract import Backend
+from edgespec.errors import EdgespecError, UsageError
+from edgespec.runtime.answer import Answer, Caller
+from edgespec.runtime.sequence import CachedSequence
+from edgespec.runtime.speculate.costs import PassTime
+from edgespec.runtime.speculate.speculation import Speculation
+
+Outcome = TypeVar("Outcome")
+
+_PATIENCE_SECONDS = 2.0  # with a stream that goes unread, while its place is needed
+_POLL_SECONDS = 0.005
+
+
+class Scheduler:
+    def __init__(
+        self,
+        target: Backend,
+        speculation: Speculation,
+        control_tokens: Set[int],
+        free: Callable[[], None],
+    ) -> None:
+        """`free` is called once, when it has been closed and no step is running."""
+        self._target, self._speculation, self._control_tokens = target, speculation, control_tokens
+        backends = [target, *([speculation.draft.backend] if speculation.draft else [])]
+        self.places = min(backend.max_sequences for backend in backends)
+        self._answers: dict[Answer, None] = {}  # in order of arrival; live if it has a sequence
+        self._idle: CachedSequence | None = None  # of the last answer: the prompt cache
+        # Taken only by `with`, which Ctrl-C cannot leave half done. A thread that finds itself
+        # through the gate and `_busy` held is in a signal handler.
+        self._gate, self._busy = threading.RLock(), threading.Lock()
+        self._stepper = 0  # the thread that last held them
+        self._interrupted = self.closed = False
+        self._free = [free]
+
+    def step(self) -> bool:
+        """Each live answer proposes its tokens, one pass runs them all, and each accepts.
+
+        An answer proposes a part of its prompt, or a tree of draft tokens under its last token.
+        Plain decoding is the tree that is only its root.
+        """
+        clock = self._speculation.clock
+        started = clock()
+        self._retire()
+        self._admit()
+        answers = [answer for answer in self._live() if answer.is_wanted]
+        least_rows = sum(answer.least_rows for answer in answers)
+        proposed = [answer.propose(company=least_rows - 1) for answer in answers]
+        batch = [segment for segment in proposed if segment]
+
+        before = clock()
+        logits = iter(self._target.run(batch) if batch else ())
+        timing = PassTime(sum(len(segment.tokens) for segment in batch), clock() - before)
+
+        for answer, segment in zip(answers, proposed, strict=True):
+            answer.accept(next(logits) if segment else None, timing, started)
+        self._retire()
+        return bool(answers)
+
+    def advance(self, caller: Caller, answers: Sequence[Answer]) -> None:
+        """Take a step, or wait a moment for the one that another thread is taking."""
+        caller.thread, caller.asked_at = threading.get_ident(), time.monotonic()
+        self._answers.update(dict.fromkeys(answers))
+        stepping_elsewhere = self._busy.locked() and self._stepper != caller.thread
+        if stepping_elsewhere or not self.between_steps(self.step):
+            with contextlib.suppress(queue.Empty):
+                caller.news.get(timeout=_POLL_SECONDS)
+
+    def between_steps(self, work: Callable[[], Outcome]) -> Outcome:
+        with self._gate:
+            if self._busy.locked():
+                raise UsageError("this thread is already running the model")
+            self._stepper = threading.get_ident()
+            try:
+                with self._busy:
+                    self.check_open()
+                    if self._interrupted:  # in mid-step, so no cache can be trusted
+                        self.forget()
+                    self._interrupted = True
+                    outcome = work()
+                    self._interrupted = False
+                    return outcome
+            except MemoryError as error:
+                raise EdgespecError("out of memory: try a shorter prompt, or kv=int4") from error
+            finally:
+                if self.closed:
+                    self.close()
+
+    def idle_sequence(self) -> CachedSequence:
+        """For work between steps. The next answer finds what that leaves in its cache."""
+        self._retire()
+        if len(live := self._live()) == self.places:
+            self._evict(live[0])
+        self._idle = self._idle or CachedSequence(self._target, self._control_tokens)
+        return self._idle
+
+    def forget(self) -> None:
+        """Answers that are under way run their tokens again, once their callers ask."""
+        for answer in list(self._answers):
+            self._evict(answer)
+        self._idle = None
+        self._speculation.reset()
+
+    def close(self) -> None:
+        """From a signal handler, the step that it interrupted frees the memory."""
+        self.closed = True
+        with self._gate:
+            if self._free and not self._busy.locked():
+                free = self._free.pop()
+                self.forget()
+                free()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise UsageError("the model is closed")
+
+    def _live(self) -> list[Answer]:
+        return [answer for answer in list(self._answers) if answer.sequence]
+
+    def _retire(self) -> None:
+        for answer in list(self._answers):
+            if answer.is_over():
+                self._evict(answer)
+
+    def _evict(self, answer: Answer) -> None:
+        self._idle = answer.leave() or self._idle
+        self._answers.pop(answer, None)
+
+    def _admit(self) -> None:
+        """One prefill at a time, so that each prompt can share the pages of those before it."""
+        waiting = [each for each in list(self._answers) if not each.sequence and each.is_wanted]
+        if not waiting or any(each.is_prefilling for each in self._live()):
+            return
+        for answer in waiting:
+            if len(live := self._live()) == self.places:
+                unread = (each for each in live if _gives_way(each.caller, answer.caller))
+                if not (oldest := next(unread, None)):
+                    continue
+                self._evict(oldest)
+            return answer.enter(self._sequence_for(answer.prompt))
+
+    def _sequence_for(self, prompt: Sequence[int]) -> CachedSequence:
+        idle, self._idle = self._idle or CachedSequence(self._target, self._control_tokens), None
+        others = [answer.sequence for answer in self._live() if answer.sequence]
+        best = max([idle, *others], key=lambda sequence: sequence.shared_length(prompt))
+        return idle if best is idle else best.fork()
+
+
+def _gives_way(holder: Caller, newcomer: Caller) -> bool:
+    """A thread that asks for another answer is not reading its earlier stream."""
+    if holder.thread == newcomer.thread:
+        return holder is not newcomer and newcomer.asked_at >= holder.asked_at
+    return newcomer.asked_at - holder.asked_at > _PATIENCE_SECONDS

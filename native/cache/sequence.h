@@ -1,0 +1,69 @@
+// One conversation's state on a model: committed tokens, and a tree of pending ones on top.
+//
+// A fork shares every page, and so costs little. One that is put aside is a checkpoint: it holds
+// on to the precise pages and the window of its position while the original moves on.
+#pragma once
+
+#include "../model/model.h"
+#include "layer_cache.h"
+
+namespace edgespec {
+
+// Every call checks its arguments, and throws std::invalid_argument before changing anything.
+class Sequence {
+ public:
+  struct Node {
+    int parent, depth;
+    bool whole;  // it ran every sublayer
+  };
+
+  Sequence(std::shared_ptr<const Model> model, std::shared_ptr<PagePool> pages);
+  Sequence(Sequence&&) = default;
+
+  const Model& model() const { return *model_; }
+  int length() const { return length_; }
+  int position(int node) const { return length_ + pending_[node].depth - 1; }
+  const std::vector<Node>& pending() const { return pending_; }
+  const Matrix& added_head() const { return added_head_; }
+  int head_rows() const { return model_->head().rows + (model_->trimmed() ? added_head_.rows : 0); }
+  size_t kv_bytes() const;
+  // The memory that this holds and `other` does not.
+  size_t bytes_beyond(const Sequence& other) const;
+  // How near to `length` a rewind can come. It is less where pages have been given back or a token
+  // skipped a sublayer. ZipCache always goes back to 0.
+  int reachable(int length) const;
+
+  // Without the pending tree.
+  Sequence fork();
+  void commit(Pool& pool, const std::vector<int>& path);
+  void drop_pending();
+  // Returns the length reached.
+  int truncate(int length);
+  // Under ZipCache, compresses the committed tokens. Otherwise it does nothing.
+  void end_prompt();
+  // Keeps the first of the rows that this sequence has added to a trimmed head, and adds more.
+  void extend_head(int keep, const std::vector<int>& tokens);
+
+  // For a pass.
+  void add_pending(const std::vector<Node>& nodes);
+  PagePool& pages() { return *pages_; }
+  LayerCache& cache(size_t layer) { return caches_[layer]; }
+  // [hidden]: the sublayer's update less its adapter's, where it last ran on the way to the node.
+  float* miss(size_t sublayer, int node);
+
+ private:
+  Sequence(const Sequence&) = default;
+  void keep_misses(int node);
+
+  std::shared_ptr<const Model> model_;
+  std::shared_ptr<PagePool> pages_;
+  std::vector<LayerCache> caches_;
+  std::vector<std::vector<float>> misses_;  // by sublayer, [1 + pending nodes][hidden]
+  Matrix added_head_;
+  std::vector<PageRef> head_pages_;
+  int length_ = 0;
+  int whole_ = 0;  // the committed tokens before the first that skipped anything
+  std::vector<Node> pending_;
+};
+
+}  // namespace edgespec

@@ -1,0 +1,60 @@
+// A model's tensors by name. The matrices lie in one run of memory, in the order in which a pass
+// reads them. That order follows from the shape alone, so the run can be a file that is mapped.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "../memory.h"
+#include "../pool.h"
+#include "matrix.h"
+#include "shape.h"
+
+namespace edgespec {
+
+using Vector = std::vector<float>;  // an optional one is empty when the model lacks it
+
+// Matrices that were packed before. They must outlive the model, which never writes to them.
+struct Packed {
+  const uint8_t* data = nullptr;
+  size_t bytes = 0;
+};
+
+class Weights {
+ public:
+  explicit Weights(const Shape& shape) : shape_(shape) {}
+  Weights(const Weights&) = delete;
+
+  // First each part of the model declares its tensors, which must then stay where they are.
+  bool has(const std::string& matrix) const { return shape_.formats.count(matrix); }
+  void declare(const std::string& name, Matrix& matrix, int rows, int columns);
+  void declare(const std::string& name, Vector& vector, int size);
+  void declare_optional(const std::string& name, Vector& vector, int size);
+  // Puts these next, a panel of each in turn.
+  void place(std::initializer_list<Matrix*> together);
+  // Then they get their memory: zeros of its own, or what was packed before.
+  void map(Packed packed);
+
+  Packed packed() const { return packed_; }
+  void set_vector(const std::string& name, const float* values, size_t size);
+  // Rows as a bundle stores them, from a multiple of 32 on.
+  void set_rows(Pool& pool, const std::string& name, int first_row, const uint8_t* values,
+                size_t value_bytes, const uint16_t* scales, size_t scale_count);
+
+ private:
+  struct Place {
+    Matrix* matrix;
+    size_t offset, stride;  // of its panels
+  };
+
+  const Shape& shape_;
+  std::vector<Place> places_;
+  Packed packed_;
+  std::unique_ptr<Mapping> own_;
+  std::map<std::string, Matrix*> matrices_;
+  std::map<std::string, std::pair<Vector*, int>> vectors_;  // with their sizes
+};
+
+}  // namespace edgespec

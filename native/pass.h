@@ -1,0 +1,123 @@
+// What the blocks of a pass share: its rows, scratch space, and the products.
+//
+// Threads divide outputs and never a sum, and each row is rounded alone. So neither the threads nor
+// a row's company change a bit of it.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "layers/early_exit.h"
+#include "layers/rope.h"
+
+namespace edgespec {
+
+class Sequence;
+
+struct Row {
+  Sequence* sequence;
+  int node;              // in its sequence's pending tree
+  int index;             // in the batch
+  const uint8_t* steps;  // [sublayers]; null runs everything
+
+  Step step(size_t sublayer) const { return steps ? Step(steps[sublayer]) : kRun; }
+};
+
+// A product takes its rows in tiles of this many or more, but fewer than twice as many: enough to
+// hide the reading of the weights, and few enough for their inputs to stay in the L2 cache.
+constexpr int kTileRowsLeast = 32;
+
+struct Tile {
+  int first, rows;
+};
+
+using PanelOutput = float[2 * kTileRowsLeast * kPanel];
+
+// The input of a product, in both forms that a weight format may need.
+struct Activations {
+  int columns;
+  float* values;               // [rows][columns]
+  ActivationBlock* quantized;  // by tile, [columns / kBlock][the tile's rows]
+
+  ActivationBlock* blocks_of(Tile tile) const {
+    return quantized + size_t(tile.first) * (columns / kBlock);
+  }
+};
+
+class Pass {
+ public:
+  // What one row's attention sees.
+  struct View {
+    int path, depth;  // where its pending slots lie in `paths`, from the root down
+    int first_slot, precise_page;
+  };
+
+  Pass(Pool& pool, const Kernels& kernels, const Shape& shape)
+      : pool(pool), kernels(kernels), shape(shape), angles(shape.ropes) {}
+
+  // Makes x, [rows][columns], the input of the next products. It is normalised if there is a norm.
+  Activations prepare(const float* x, int columns, const float* norm);
+  // Room for one product's output as the input of the next.
+  Activations intermediate(int columns) { return intermediate_.reserve(rows.size(), columns); }
+
+  // Calls work(panel, tile) for all of each, on all threads.
+  template <class Work> void each_panel(int panels, const Work& work) {
+    each_tile([&](Tile tile) { pool.run(panels, [&](int panel, int) { work(panel, tile); }); });
+  }
+  void multiply(const Matrix& matrix, int panel, const Activations& input, Tile tile,
+                float* out) const {
+    kernels.multiply({matrix.panels[panel], matrix.format->bits, input.columns / kBlock, tile.rows,
+                      input.blocks_of(tile), input.values + size_t(tile.first) * input.columns, out});
+  }
+  // A panel's output is exactly one block of the next input, so it is rounded on the spot.
+  void hand_on(const float* out, int panel, Tile tile, const Activations& next,
+               const Matrix& reader) const;
+  void add_to_stream(float* stream, const Matrix& matrix, const Activations& input,
+                     const Vector& bias, const Vector& norm);
+  void normalize(float* x, int size, const Vector& norm) const {
+    kernels.normalize(x, kernels.inverse_rms(x, size, shape.norm_epsilon), norm.data(), size, x);
+  }
+
+  Pool& pool;
+  const Kernels& kernels;
+  const Shape& shape;
+  std::vector<Row> rows;  // those that the present stage works on, one sequence after another
+  RopeAngles angles;
+  Scratch<float> projected, mixed, scores, gathered, estimates;
+  std::vector<int> paths;
+  std::vector<View> views;
+
+ private:
+  struct ActivationSpace {
+    Scratch<float> values;
+    Scratch<ActivationBlock> blocks;
+
+    Activations reserve(size_t rows, int columns) {
+      return {columns, values.reserve(rows * columns), blocks.reserve(rows * columns / kBlock)};
+    }
+  };
+
+  template <class Visit> void each_tile(const Visit& visit) const {
+    const int count = int(rows.size()), tiles = std::max(count / kTileRowsLeast, 1);
+    for (int i = 0; i < tiles; ++i)
+      visit(Tile{count * i / tiles, count * (i + 1) / tiles - count * i / tiles});
+  }
+
+  ActivationSpace input_, intermediate_;
+  Scratch<float> updates_;
+};
+
+inline void add_bias(const Vector& bias, int panel, int width, int rows, float* out) {
+  if (bias.empty()) return;
+  for (int row = 0; row < rows; ++row)
+    for (int i = 0; i < width; ++i) out[row * kPanel + i] += bias[panel * kPanel + i];
+}
+
+inline void copy_out(const float* out, int rows, int width, float* target, size_t stride) {
+  for (int row = 0; row < rows; ++row) {
+    if (width == kPanel) std::memcpy(target + row * stride, out + row * kPanel, sizeof(float) * kPanel);
+    else std::memcpy(target + row * stride, out + row * kPanel, sizeof(float) * width);
+  }
+}
+
+}  // namespace edgespec
