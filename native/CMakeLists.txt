@@ -20,7 +20,8 @@ add_library(edgespec_core STATIC
   model/matrix.cpp model/model.cpp model/shape.cpp model/weights.cpp
   dispatch.cpp forward.cpp memory.cpp pass.cpp pool.cpp kernels/scalar.cpp)
 set_target_properties(edgespec_core PROPERTIES
-  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(kernels/scalar.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_features(edgespec_core PUBLIC cxx_std_17)
 # Only explicit multiply-adds may fuse, or the bits would depend on the compiler and the CPU.
 target_compile_options(edgespec_core PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
@@ -38,6 +39,7 @@ function(add_kernel_set name)
     set_source_files_properties(kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
   endif()
   target_sources(edgespec_core PRIVATE kernels/${name}.cpp)
+  set_source_files_properties(kernels/${name}.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   set_property(SOURCE dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS EDGESPEC_HAS_${upper})
 endfunction()
 
@@ -64,7 +66,7 @@ endif()
 
 if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
   add_executable(kernel_check tests/kernel_check.cpp)
-  target_compile_options(kernel_check PRIVATE -ffp-contract=off)
+  target_compile_options(kernel_check PRIVATE -ffp-contract=off -O1)
   target_link_libraries(kernel_check PRIVATE edgespec_core)
   add_executable(pool_check EXCLUDE_FROM_ALL tests/pool_check.cpp cache/pages.cpp memory.cpp pool.cpp)
   target_compile_features(pool_check PRIVATE cxx_std_17)

@@ -1,6 +1,7 @@
 """The manual's examples run, with a tiny model in place of the published ones."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -125,3 +126,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_reference_is_what_the_code_says():
+    for name, text in runpy.run_path(str(ROOT / "tools/reference.py"))["pages"]().items():
+        assert (ROOT / "docs" / name).read_text() == text, "run python tools/reference.py"

@@ -8,47 +8,45 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 @dataclass(frozen=True)
 class Stats:
-    prompt_tokens: int
-    cached_tokens: int  # of the prompt, reused from the last call
-    generated_tokens: int
-    prefill_seconds: float  # until the first token
-    decode_seconds: float  # for the rest; time that a stream's reader takes is left out
-    target_passes: int  # after the prompt
-    draft_passes: int
-    drafted: int  # draft tokens that the target checked
-    accepted: int
-    drafted_by_depth: tuple[int, ...]  # passes that held a draft token 1, 2, ... tokens ahead
-    accepted_by_depth: tuple[int, ...]  # passes in which it was accepted
-    kv_bytes: int
+    prompt_tokens: int  # The prompt's length
+    cached_tokens: int  # Of those, reused from an earlier call
+    generated_tokens: int  # The answer's length
+    prefill_seconds: float  # Until the first token
+    decode_seconds: float  # For the rest. Time that a stream's reader takes is left out
+    target_passes: int  # After the prefill
+    draft_passes: int  # Of the draft model, after its prefill
+    drafted: int  # Draft tokens that the target checked
+    accepted: int  # Of those, found right
+    drafted_by_depth: tuple[int, ...]  # Passes that held a draft token 1, 2, ... tokens ahead
+    accepted_by_depth: tuple[int, ...]  # Passes in which it was accepted
+    kv_bytes: int  # The target's cache in use, with its scales and precise entries
 
     @property
     def tokens_per_second(self) -> float:
-        """Decoding speed. The first token belongs to the prompt's pass."""
+        """Decoding speed. The first token belongs to the prefill."""
         return (self.generated_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """The model's own log-probabilities, before temperature, penalties and grammars."""
-
-    token: int
-    logprob: float
-    top: list[tuple[int, float]]
+    token: int  # The one that was chosen
+    logprob: float  # The model's own, before temperature, penalties and grammars
+    top: list[tuple[int, float]]  # The likeliest tokens, with theirs
 
 
 @dataclass(frozen=True)
 class Result:
-    text: str
-    tokens: list[int]  # with the end token, if the model wrote one
-    finish_reason: FinishReason
-    stats: Stats
-    logprobs: list[TokenLogprob] | None = None
+    text: str  # The whole answer
+    tokens: list[int]  # With the end token, if the model wrote one
+    finish_reason: FinishReason  # `stop`, `length` or `cancelled`
+    stats: Stats  # Where the time and the memory went
+    logprobs: list[TokenLogprob] | None = None  # For each token, if they were asked for
 
 
 @dataclass(frozen=True)
 class Chunk:
-    text: str
-    tokens: list[int]
-    guessed: list[bool]  # for each token, whether a drafter had it
-    logprobs: list[TokenLogprob] | None = None
-    result: Result | None = None  # on the last chunk
+    text: str  # What has become safe to show
+    tokens: list[int]  # From one pass of the target
+    guessed: list[bool]  # For each token, whether it was drafted
+    logprobs: list[TokenLogprob] | None = None  # For each token, if they were asked for
+    result: Result | None = None  # On the last chunk

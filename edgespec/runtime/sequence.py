@@ -11,6 +11,7 @@ from edgespec.backends.contract import Backend, Logits, Segment, SharedCache, Sk
 from edgespec.runtime.early_exit import Schedule
 
 _MAX_CHECKPOINTS = 64
+_HEADER_TOKENS = 8  # after a control token, such as a role's name, which an edit leaves as it is
 
 
 class CachedSequence:
@@ -91,7 +92,8 @@ class CachedSequence:
         start = len(self.tokens)
         self.cache.commit(path)
         self.tokens += tokens
-        if start < self._fork <= len(self.tokens) or not self._control_tokens.isdisjoint(tokens):
+        recent = self.tokens[max(start - _HEADER_TOKENS, 0) :]
+        if start < self._fork <= len(self.tokens) or not self._control_tokens.isdisjoint(recent):
             self._checkpoint(start)
 
     def end_prompt(self) -> None:

@@ -27,18 +27,21 @@ bool same_bits(const float* a, const float* b, size_t n) {
 class Reference {
  public:
   explicit Reference(const CheckModel& model)
-      : engine_(model.shape, *supported_kernels().front(), 1), sequence_(engine_.sequence()) {
+      : engine_(model.shape, *supported_kernels().front(), 1) {
+    prefixes_.push_back(engine_.sequence());
     fill(*engine_.model, *engine_.pool, model.extras, Random(1));
   }
 
   const Logits& after(const Tokens& text) {
     Logits& logits = known_[text];
     if (!logits.empty()) return logits;
-    logits.resize(sequence_.head_rows());
+    logits.resize(prefixes_[0].head_rows());
     const auto fork = std::mismatch(text.begin(), text.end() - 1, fed_.begin(), fed_.end()).first;
-    for (size_t i = sequence_.truncate(int(fork - text.begin())); i < text.size(); ++i) {
-      engine_.batch.forward({{&sequence_, {text[i]}, {-1}, 1, logits.data()}});
-      sequence_.commit(*engine_.pool, {0});
+    while (prefixes_.back().length() > fork - text.begin()) prefixes_.pop_back();
+    for (auto token = fork; token < text.end(); ++token) {
+      Sequence& next = prefixes_.emplace_back(prefixes_.back().fork());
+      engine_.batch.forward({{&next, {*token}, {-1}, 1, logits.data()}});
+      next.commit(*engine_.pool, {0});
     }
     fed_ = text;
     for (float logit : logits) expect(std::isfinite(logit), "a logit is not finite");
@@ -58,8 +61,8 @@ class Reference {
 
  private:
   Engine engine_;
-  Sequence sequence_;
   Tokens fed_;
+  std::vector<Sequence> prefixes_;  // of that text, by length
   std::map<Tokens, Logits> known_;
 };
 
@@ -254,7 +257,8 @@ class Trial {
   Tokens head_;
 };
 
-int check_all() {
+// Under emulation, one count of threads is enough: they share their work alike on any CPU.
+int check_all(bool all_thread_counts) {
   const std::vector<const Kernels*> sets = supported_kernels();
   uint64_t hash = 0xcbf29ce484222325;
   int failures = 0;
@@ -262,6 +266,7 @@ int check_all() {
     Reference reference(model);
     for (const Kernels* set : sets) {
       for (int threads = 1; threads <= 3; ++threads) {
+        if (threads != 2 && (!all_thread_counts || set == sets.front())) continue;
         try {
           Trial(model, *set, threads, reference).run(threads == 2);
         } catch (const std::exception& fault) {
@@ -282,4 +287,6 @@ int check_all() {
 }  // namespace
 }  // namespace edgespec
 
-int main() { return edgespec::check_all(); }
+int main(int count, char** arguments) {
+  return edgespec::check_all(count < 2 || std::strcmp(arguments[1], "--emulated") != 0);
+}

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import edgespec
 from edgespec.cli.chat import chat
+from edgespec.cli.flags import with_flags
 from edgespec.errors import UsageError
 
 
@@ -21,7 +22,7 @@ def checkpoint(tmp_path_factory):
 
 def converse(checkpoint, typed, *flags):
     app = typer.Typer()
-    app.command()(chat)
+    app.command()(with_flags(chat))
     arguments = [str(checkpoint), "--max-tokens", "8", *flags]
     return CliRunner().invoke(app, arguments, input=typed, catch_exceptions=False)
 

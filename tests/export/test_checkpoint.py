@@ -109,7 +109,7 @@ def test_longrope_keeps_to_its_original_context(tmp_path):
         ({"hidden_size": "64"}, "hidden_size"),
         ({"intermediate_size": 100}, "100, is not a multiple of 32"),
         ({"intermediate_size": 128}, r"gate_proj.weight has shape \[96, 64\]"),
-        ({"head_dim": 512}, "head_dim"),
+        ({"head_dim": 1024}, "head_dim"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
         ({"num_hidden_layers": 1}, "no use for model.layers.1"),

@@ -1,11 +1,14 @@
 """Builds of the C++ core, and runs of its kernel check."""
 
+import os
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 NATIVE = Path(__file__).parents[2] / "native"
 
@@ -28,10 +31,14 @@ def build(tmp_path_factory):
         for tool in ("cmake", "ninja", compiler, *needs):
             if not shutil.which(tool):
                 pytest.skip(f"{tool} is not installed")
-        folder = tmp_path_factory.mktemp("native")
+        # Workers share their builds.
+        root = tmp_path_factory.getbasetemp()
+        root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+        folder = root / re.sub(r"\W", "", f"{compiler}{options}{target}")
         settings = ["-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_CXX_COMPILER={compiler}", *options]
-        run("cmake", "-S", NATIVE, "-B", folder, "-G", "Ninja", *settings)
-        run("cmake", "--build", folder, "--target", target)
+        with FileLock(folder.with_suffix(".lock")):
+            run("cmake", "-S", NATIVE, "-B", folder, "-G", "Ninja", *settings)
+            run("cmake", "--build", folder, "--target", target)
         return folder / target
 
     return build_check

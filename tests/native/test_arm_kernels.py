@@ -16,6 +16,6 @@ def program(build):
     [("max", ["scalar", "dotprod", "i8mm"]), ("cortex-a76", ["scalar", "dotprod"])],
 )
 def test_a_cpu_is_offered_its_sets_and_they_give_the_same_bits(program, check, host, cpu, sets):
-    emulated = check("qemu-aarch64", "-cpu", cpu, program)
+    emulated = check("qemu-aarch64", "-cpu", cpu, program, "--emulated")
     assert emulated.sets == sets
     assert emulated.digest == host.digest

@@ -8,7 +8,11 @@ def test_clang_gives_the_same_bits(build, check, host):
 
 
 def test_mingw_builds_a_windows_program(build):
-    program = build("x86_64-w64-mingw32-g++-posix", "-DCMAKE_SYSTEM_NAME=Windows")
+    program = build(
+        "x86_64-w64-mingw32-g++-posix",
+        "-DCMAKE_SYSTEM_NAME=Windows",
+        "-DCMAKE_CXX_FLAGS_RELEASE=-O0",
+    )
     assert program.with_suffix(".exe").read_bytes().startswith(b"MZ")
 
 

@@ -140,3 +140,10 @@ def test_no_table_is_clipped_on_a_small_laptop(browser):
         page.set_content(render_page(full_report()))
         excess = "tables => tables.map(table => table.scrollWidth - table.clientWidth)"
         assert set(page.eval_on_selector_all(".scroll", excess)) == {0}
+
+
+def test_a_style_sheet_in_the_current_folder_is_not_read(tmp_path, monkeypatch):
+    expected = render_page(full_report())
+    (tmp_path / "base.css").write_bytes(b"a{b:c}}}{{\xff")
+    monkeypatch.chdir(tmp_path)
+    assert render_page(full_report()) == expected

@@ -17,7 +17,7 @@ from tiny_models import write_tiny_checkpoint
 
 import edgespec
 
-SERVE = "import typer; from edgespec.cli.serve import serve; typer.run(serve)"
+SERVE = "from edgespec.cli import main; main()"
 KINDS = 41  # coprime with the cycles of streaming and leaving
 
 
@@ -37,7 +37,7 @@ def checkpoint(tmp_path, monkeypatch):
 def server(checkpoint, tmp_path, eventually):
     log = tmp_path / "stderr"
     command = [sys.executable, "-c", SERVE]
-    arguments = [str(checkpoint), "--port", "0", "--threads", "1"]
+    arguments = ["serve", str(checkpoint), "--port", "0", "--threads", "1"]
     edgespec.load(checkpoint).close()  # exports here, so that the server's memory is serving's
     with log.open("w") as stderr:
         environment = os.environ | {"EDGESPEC_API_KEY": "key"}

@@ -119,7 +119,14 @@ def _chart(kind: str, **config: Any) -> Any:
     import pygal  # here, so that reports in the terminal do not load it
 
     sizes = {f"{part}_font_size": _FONT for part in ("label", "legend", "title", "value")}
-    return getattr(pygal, kind)(
+
+    class Chart(getattr(pygal, kind)):  # type: ignore[misc]
+        def _draw(self) -> None:
+            # We drop pygal's styles, which it would read from a base.css in the current folder.
+            self.svg.add_styles = lambda: None
+            super()._draw()
+
+    return Chart(
         style=pygal.style.Style(**sizes),
         margin=_MARGIN,
         spacing=_MARGIN,

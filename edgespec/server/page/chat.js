@@ -59,7 +59,7 @@ function showError(error) {
 function summary(stats, tokens, finishReason) {
   const parts = [
     `${stats.tokens_per_second.toFixed(1)} tokens/s`,
-    `${stats.accepted} of ${tokens} tokens guessed`,
+    `${stats.accepted} of ${tokens} tokens drafted`,
     `prompt ${stats.prefill_seconds.toFixed(2)} s`,
   ];
   if (finishReason === "length") parts.push("cut at the length limit");

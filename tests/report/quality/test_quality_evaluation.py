@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import edgespec
 from edgespec.backends.contract import SingleSequence
 from edgespec.cli.eval import evaluate
+from edgespec.cli.flags import with_flags
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.loading import Loading
 from edgespec.prompts import Prompt
@@ -247,7 +248,7 @@ def test_the_command_writes_json_and_reports_an_absent_peer(source, bundles, tmp
     monkeypatch.chdir(source.parent)  # where the recorded source is found by its name
     prompts, output, app = tmp_path / "rows.jsonl", tmp_path / "report.json", typer.Typer()
     prompts.write_text('{"prompt": "Add 2 and 2.", "reference": 4, "category": "[/red]"}')
-    app.command()(evaluate)
+    app.command()(with_flags(evaluate))
     flags = {"prompts": prompts, "json": output, "against": "llama.cpp:Q4_0", "threads": 1}
     flags |= {"max-tokens": 4, "recall-tokens": 0}
     arguments = [str(bundles["int4"].folder), *(f"--{k}={v}" for k, v in flags.items())]

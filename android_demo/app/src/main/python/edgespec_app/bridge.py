@@ -114,7 +114,7 @@ class Bridge:
         self._phone.showStatus("Answering")
         result = self.conversation.ask(model, text, speculate, self._phone.appendChat)
         cut = " The answer was cut short." if result.finish_reason == "length" else ""
-        return f"{len(result.tokens)} tokens, {result.stats.accepted} of them guessed.{cut}"
+        return f"{len(result.tokens)} tokens, {result.stats.accepted} of them drafted.{cut}"
 
     def _compare(self) -> str:
         model = self._loaded()
