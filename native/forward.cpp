@@ -133,7 +133,7 @@ void Batch::project(const Matrix& head, const float* x, float* const* logits, in
   pass_.rows.resize(rows);  // from here on, only their number matters
   const Activations input = pass_.prepare(x, head.columns, model_->norm.data());
   const float cap = model_->shape.logit_softcap;
-  pass_.each_panel(divide_up(head.rows, kPanel), [&](int panel, Tile tile) {
+  pass_.each_panel(head, divide_up(head.rows, kPanel), [&](int panel, Tile tile) {
     alignas(64) PanelOutput out;
     pass_.multiply(head, panel, input, tile, out);
     if (cap > 0) pass_.kernels.softcap(out, tile.rows * kPanel, cap);

@@ -43,7 +43,7 @@ void Pass::add_to_stream(float* stream, const Matrix& matrix, const Activations&
                          const Vector& bias, const Vector& norm) {
   const size_t hidden = shape.hidden;
   float* updates = norm.empty() ? nullptr : updates_.reserve(rows.size() * hidden);
-  each_panel(int(matrix.panels.size()), [&](int panel, Tile tile) {
+  each_panel(matrix, int(matrix.panels.size()), [&](int panel, Tile tile) {
     alignas(64) PanelOutput out;
     multiply(matrix, panel, input, tile, out);
     add_bias(bias, panel, kPanel, tile.rows, out);

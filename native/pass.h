@@ -60,8 +60,9 @@ class Pass {
   // Room for one product's output as the input of the next.
   Activations intermediate(int columns) { return intermediate_.reserve(rows.size(), columns); }
 
-  // Calls work(panel, tile) for all of each, on all threads.
-  template <class Work> void each_panel(int panels, const Work& work) {
+  // Calls work(panel, tile) for all of each, on all threads. `matrix` is one of the product's.
+  template <class Work> void each_panel(const Matrix& matrix, int panels, const Work& work) {
+    pool.expect(matrix.following, matrix.following_bytes);
     each_tile([&](Tile tile) { pool.run(panels, [&](int panel, int) { work(panel, tile); }); });
   }
   void multiply(const Matrix& matrix, int panel, const Activations& input, Tile tile,

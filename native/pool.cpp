@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <stdexcept>
 
@@ -12,6 +13,7 @@ constexpr uint64_t kOpen = 1 << 16, kJob = kOpen << 1, kWorkers = kOpen - 1;
 constexpr std::chrono::milliseconds kSpinTime{2};
 // A yield can hand another program a whole time slice, so it is for long waits only.
 constexpr int kSpinsBeforeYield = 8192;
+constexpr uintptr_t kLookahead = 128 << 10;  // well within any L2 cache
 
 void relax(int spins) {
   if (spins % kSpinsBeforeYield == 0) return std::this_thread::yield();
@@ -28,6 +30,7 @@ Pool::Pool(int threads) : threads_(threads) {
   if (threads < 1 || threads > kMaxThreads)
     throw std::invalid_argument("threads must be from 1 to 256");
   runs_ = std::make_unique<Run[]>(threads);
+  lookaheads_ = std::make_unique<Lookahead[]>(threads);
   try {
     for (int thread = 1; thread < threads; ++thread)
       workers_.emplace_back(&Pool::serve, this, thread);
@@ -63,7 +66,9 @@ void Pool::dispatch(int tasks, const void* closure, Call call) {
   }
   take_tasks(0);
   uint64_t state = state_ -= kOpen;
-  for (int spins = 1; state & kWorkers; ++spins, state = state_) relax(spins);
+  fetch_ahead(0, 16);
+  for (int spins = 1; state & kWorkers; ++spins, state = state_)
+    if (!fetch_ahead(0, 4)) relax(spins);
 }
 
 void Pool::take_tasks(int thread) {
@@ -78,12 +83,25 @@ void Pool::take_tasks(int thread) {
   }
 }
 
-uint64_t Pool::await_job_after(uint64_t job) {
+// Only hints, so the addresses may be stale.
+bool Pool::fetch_ahead(int thread, int lines) {
+  Lookahead& own = lookaheads_[thread];
+  if (const uintptr_t start = expected_.load(std::memory_order_relaxed); start != own.start) {
+    const uintptr_t share = expected_bytes_.load(std::memory_order_relaxed) / threads_;
+    own = {start, start + share * thread, start + share * thread + std::min(share, kLookahead)};
+  }
+  if (own.next >= own.end) return false;
+  for (int i = 0; i < lines; ++i, own.next += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(own.next), 0, 2);
+  return true;
+}
+
+uint64_t Pool::await_job_after(uint64_t job, int thread) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   for (int spins = 1;; ++spins) {
     const uint64_t state = state_;
     if (state / kJob != job) return state;
-    relax(spins);
+    if (!fetch_ahead(thread, 4)) relax(spins);
     if (spins % kSpinsBeforeYield == 0 && std::chrono::steady_clock::now() > deadline) break;
   }
   std::unique_lock<std::mutex> lock(sleep_mutex_);
@@ -95,7 +113,7 @@ uint64_t Pool::await_job_after(uint64_t job) {
 
 void Pool::serve(int thread) {
   for (uint64_t job = 0;;) {
-    uint64_t state = await_job_after(job);
+    uint64_t state = await_job_after(job, thread);
     if (stopping_) return;
     while ((state & kOpen) && !state_.compare_exchange_weak(state, state + 1)) {
     }

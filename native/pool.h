@@ -31,6 +31,12 @@ class Pool {
     });
   }
 
+  // The next large job will read these bytes, each thread its share. Idle threads fetch ahead.
+  void expect(const uint8_t* start, size_t bytes) {
+    expected_bytes_.store(bytes, std::memory_order_relaxed);
+    expected_.store(reinterpret_cast<uintptr_t>(start), std::memory_order_relaxed);
+  }
+
   // Held by whoever uses the pool, since a target and its draft share one.
   std::mutex turn;
 
@@ -40,15 +46,21 @@ class Pool {
     std::atomic<int> next{0};
     int end = 0;
   };
+  // How far a thread has come through its share of what is expected.
+  struct alignas(128) Lookahead {
+    uintptr_t start = 0, next = 0, end = 0;
+  };
 
   void dispatch(int tasks, const void* closure, Call call);
   void take_tasks(int thread);
   void serve(int thread);
-  uint64_t await_job_after(uint64_t job);
+  bool fetch_ahead(int thread, int lines);
+  uint64_t await_job_after(uint64_t job, int thread);
   void stop();
 
   const int threads_;
   std::unique_ptr<Run[]> runs_;
+  std::unique_ptr<Lookahead[]> lookaheads_;
   std::vector<std::thread> workers_;
   std::mutex sleep_mutex_;
   std::condition_variable wake_;
@@ -57,6 +69,7 @@ class Pool {
   alignas(128) std::atomic<uint64_t> state_{0};
   const void* closure_ = nullptr;
   Call call_ = nullptr;
+  std::atomic<uintptr_t> expected_{0}, expected_bytes_{0};
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
 };

@@ -27,7 +27,8 @@ class SelfAttention final : public Block {
     weights.declare(site.name("k"), k_, keys, hidden);
     weights.declare(site.name("v"), v_, keys, hidden);
     weights.declare(site.name("o"), o_, hidden, queries);
-    for (Matrix* matrix : {&q_, &k_, &v_, &o_}) weights.place({matrix});
+    weights.place({&q_, &k_, &v_});
+    weights.place({&o_});
     weights.declare(site.name("attention_norm"), norm_, hidden);
     weights.declare_optional(site.name("attention_out_norm"), out_norm_, hidden);
     weights.declare_optional(site.name("q_bias"), q_bias_, queries);
@@ -81,7 +82,7 @@ void SelfAttention::project_qkv(Pass& pass, const Activations& input) const {
   // The values' bias is added after attention, whose weights sum to 1, and so is never rounded.
   const Vector none, *biases[] = {&q_bias_, &k_bias_, &none};
   float* qkv = pass.projected.reserve(pass.rows.size() * qkv_width());
-  pass.each_panel(int(q_.panels.size() + 2 * k_.panels.size()), [&](int panel, Tile tile) {
+  pass.each_panel(q_, int(q_.panels.size() + 2 * k_.panels.size()), [&](int panel, Tile tile) {
     float* target = qkv + tile.first * qkv_width();
     int part = 0;
     for (; panel >= int(matrices[part]->panels.size()); ++part) {

@@ -13,7 +13,7 @@ class Dense final : public Block {
     weights.declare(site.name("gate"), gate_, shape.intermediate, hidden);
     weights.declare(site.name("up"), up_, shape.intermediate, hidden);
     weights.declare(site.name("down"), down_, hidden, shape.intermediate);
-    weights.place({&gate_, &up_});
+    weights.place({&gate_, &up_}, true);
     weights.place({&down_});
     weights.declare(site.name("ffn_norm"), norm_, hidden);
     weights.declare_optional(site.name("ffn_out_norm"), out_norm_, hidden);
@@ -22,7 +22,7 @@ class Dense final : public Block {
   void run(Pass& pass, float* stream) const override {
     const Activations input = pass.prepare(stream, gate_.columns, norm_.data());
     const Activations gated = pass.intermediate(shape_.intermediate);
-    pass.each_panel(int(gate_.panels.size()), [&](int panel, Tile tile) {
+    pass.each_panel(gate_, int(gate_.panels.size()), [&](int panel, Tile tile) {
       alignas(64) PanelOutput gate, up;
       pass.multiply(gate_, panel, input, tile, gate);
       pass.multiply(up_, panel, input, tile, up);

@@ -12,7 +12,7 @@ namespace {
 const float* estimate_updates(Pass& pass, const Adapter& adapter, const float* stream) {
   const Activations input = pass.prepare(stream, pass.shape.hidden, adapter.norm.data());
   const Activations low = pass.intermediate(adapter.in.rows);
-  pass.each_panel(int(adapter.in.panels.size()), [&](int panel, Tile tile) {
+  pass.each_panel(adapter.in, int(adapter.in.panels.size()), [&](int panel, Tile tile) {
     alignas(64) PanelOutput out;
     pass.multiply(adapter.in, panel, input, tile, out);
     pass.hand_on(out, panel, tile, low, adapter.out);

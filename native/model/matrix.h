@@ -12,6 +12,9 @@ struct Matrix {
   int rows = 0, columns = 0;
   const WeightFormat* format = nullptr;  // null while the matrix is absent
   std::vector<uint8_t*> panels;
+  // The weights of the product that comes after this one's.
+  const uint8_t* following = nullptr;
+  size_t following_bytes = 0;
 
   size_t panel_bytes() const;
   int panel_width(int panel) const { return std::min(kPanel, rows - panel * kPanel); }

@@ -22,13 +22,17 @@ void Weights::declare_optional(const std::string& name, Vector& vector, int size
   vectors_[name] = {&vector, size};
 }
 
-void Weights::place(std::initializer_list<Matrix*> together) {
-  size_t stride = 0, offset = packed_.bytes;
-  for (const Matrix* matrix : together) stride += matrix->panel_bytes();
-  for (Matrix* matrix : together) {
-    places_.push_back({matrix, offset, stride});
-    offset += matrix->panel_bytes();
+void Weights::place(std::initializer_list<Matrix*> product, bool interleaved) {
+  const size_t start = packed_.bytes;
+  size_t offset = start, side_by_side = 0;
+  for (const Matrix* matrix : product) {
+    side_by_side += matrix->panel_bytes();
     packed_.bytes += matrix->panel_bytes() * matrix->panels.size();
+  }
+  for (Matrix* matrix : product) {
+    const size_t bytes = matrix->panel_bytes();
+    places_.push_back({matrix, offset, interleaved ? side_by_side : bytes, start, packed_.bytes});
+    offset += interleaved ? bytes : bytes * matrix->panels.size();
   }
 }
 
@@ -37,9 +41,14 @@ void Weights::map(Packed given) {
           "the packed weights have the wrong size or alignment");
   if (!given.data) own_ = std::make_unique<Mapping>(packed_.bytes, true);
   packed_.data = own_ ? own_->data() : given.data;
-  for (const auto& [matrix, offset, stride] : places_)
+  size_t next = 0;
+  for (const auto& [matrix, offset, stride, start, end] : places_) {
     for (size_t panel = 0; panel < matrix->panels.size(); ++panel)
       matrix->panels[panel] = const_cast<uint8_t*>(packed_.data) + offset + panel * stride;
+    while (next < places_.size() && places_[next].product_start < end) ++next;
+    matrix->following = packed_.data + end;
+    matrix->following_bytes = next < places_.size() ? places_[next].product_end - end : 0;
+  }
 }
 
 void Weights::set_vector(const std::string& name, const float* values, size_t size) {

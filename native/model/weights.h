@@ -32,8 +32,8 @@ class Weights {
   void declare(const std::string& name, Matrix& matrix, int rows, int columns);
   void declare(const std::string& name, Vector& vector, int size);
   void declare_optional(const std::string& name, Vector& vector, int size);
-  // Puts these next, a panel of each in turn.
-  void place(std::initializer_list<Matrix*> together);
+  // Puts one product's matrices next: one after another, or a panel of each in turn.
+  void place(std::initializer_list<Matrix*> product, bool interleaved = false);
   // Then they get their memory: zeros of its own, or what was packed before.
   void map(Packed packed);
 
@@ -47,6 +47,7 @@ class Weights {
   struct Place {
     Matrix* matrix;
     size_t offset, stride;  // of its panels
+    size_t product_start, product_end;
   };
 
   const Shape& shape_;

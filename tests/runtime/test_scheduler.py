@@ -145,7 +145,7 @@ def test_an_answer_can_be_cancelled_in_mid_answer_and_in_mid_prompt(tiny, monkey
     prompt, passes = [9] * 400, watch_passes(tiny, monkeypatch)
     result = tiny.generate(prompt, raw=True, cancel=AfterTwoPasses())
     assert (result.finish_reason, result.tokens) == ("cancelled", [])
-    assert 60 < tiny.generate(prompt, raw=True, max_tokens=1).stats.cached_tokens <= 64
+    assert 100 < tiny.generate(prompt, raw=True, max_tokens=1).stats.cached_tokens <= 128
 
 
 @pytest.mark.parametrize("model", ["target", "draft"])

@@ -59,7 +59,7 @@ class NativeCache:
 
 class NativeBackend:
     name = "native"
-    prompt_rows = 32  # enough to hide the weights' reading. More would keep other answers waiting
+    prompt_rows = 64  # enough to hide the weights' reading. More would keep other answers waiting
     trees = batch_invariant = True
     row_counts: tuple[int, ...] = ()
     max_sequences = 8
