@@ -27,9 +27,14 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 
 // Lets other Python threads run, and keeps them off this pool meanwhile.
 struct Turn {
-  explicit Turn(Pool& pool) : lock(pool.turn) {}
+  explicit Turn(Pool& pool) : pool(pool), lock(pool.turn) {}
+  ~Turn() { pool.busy_seconds += std::chrono::duration<double>(Clock::now() - start).count(); }
+
+  using Clock = std::chrono::steady_clock;
+  Pool& pool;
   nb::gil_scoped_release release;
   std::lock_guard<std::mutex> lock;
+  const Clock::time_point start = Clock::now();
 };
 
 const std::vector<const Kernels*>& kernel_sets() {
@@ -119,7 +124,7 @@ void bind_sequence(nb::module_& module) {
       .def(nb::init<>())
       .def_prop_ro("bytes_in_use", &PagePool::bytes_in_use);
   nb::class_<Sequence>(module, "Sequence")
-      .def(nb::init<std::shared_ptr<Model>, std::shared_ptr<PagePool>>())
+      .def(nb::init<std::shared_ptr<Model>, std::shared_ptr<PagePool>, std::shared_ptr<Pool>>())
       .def_prop_ro("length", &Sequence::length)
       .def_prop_ro("kv_bytes", &Sequence::kv_bytes)
       .def_prop_ro("head_rows", &Sequence::head_rows)
@@ -127,9 +132,9 @@ void bind_sequence(nb::module_& module) {
       .def("reachable", &Sequence::reachable)
       .def("fork", &Sequence::fork)
       .def("commit",
-           [](Sequence& self, Pool& pool, Tokens path) {
-             const Turn turn(pool);
-             self.commit(pool, path);
+           [](Sequence& self, Tokens path) {
+             const Turn turn(self.pool());
+             self.commit(path);
            })
       .def("truncate", &Sequence::truncate)
       .def("end_prompt", &Sequence::end_prompt)
@@ -187,7 +192,7 @@ NB_MODULE(_native, module) {
   });
   module.def("top", &top);
   module.def("time_reads", &time_reads);
-  nb::class_<Pool>(module, "Pool").def(nb::init<int>());
+  nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def_ro("busy_seconds", &Pool::busy_seconds);
   bind_shape(module);
   bind_model(module);
   bind_sequence(module);

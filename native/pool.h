@@ -39,6 +39,7 @@ class Pool {
 
   // Held by whoever uses the pool, since a target and its draft share one.
   std::mutex turn;
+  double busy_seconds = 0;  // for which it has been held
 
  private:
   using Call = void (*)(const void*, int, int);

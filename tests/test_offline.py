@@ -11,7 +11,10 @@ import psutil
 import pytest
 from commands import EDGESPEC
 
-pytestmark = pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed"),
+    pytest.mark.slow,
+]
 
 BENCH = ["--limit", "1", "--max-tokens", "4", "--early-exit", "off", "--pass-context", "8"]
 

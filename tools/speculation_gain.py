@@ -12,7 +12,7 @@ from statistics import geometric_mean
 
 import edgespec
 from edgespec.prompts import Prompt, builtin_prompts, even_sample, read_prompts
-from edgespec.report.peers.idle import wait_until_idle
+from edgespec.report.peers.contract import wait_until_idle
 
 TURN_TOKENS = 4
 MAX_TOKENS = 128

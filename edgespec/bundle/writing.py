@@ -19,6 +19,10 @@ from edgespec.errors import EdgespecError
 from edgespec.files import flush
 from edgespec.integrity import BLANK_SEAL, file_digest, seal_file
 
+PREFIX = ".edgespec-staging-"
+_LOCK = "lock"
+_GRACE_SECONDS = 600  # for a folder whose maker has not taken its lock yet
+
 
 @contextlib.contextmanager
 def staged_folder(destination: Path, force: bool) -> Iterator[Path]:
@@ -82,10 +86,6 @@ def _check_destination(place: Path, force: bool) -> None:
             "name a new folder"
         )
 
-
-PREFIX = ".edgespec-staging-"
-_LOCK = "lock"
-_GRACE_SECONDS = 600  # for a folder whose maker has not taken its lock yet
 
 # A lock, unlike a process id, ends with its process and means the same in every container.
 if sys.platform == "win32":

@@ -5,8 +5,7 @@ import threading
 from typing import Annotated, Any
 
 from edgespec.cli.flags import System
-from edgespec.cli.inputs import read_schema
-from edgespec.cli.messages import at_terminal, is_command, user_messages
+from edgespec.cli.inputs import at_terminal, is_command, read_schema, user_messages
 from edgespec.cli.terminal import open_model, say, show_answer
 from edgespec.errors import UsageError
 from edgespec.loading import Loading

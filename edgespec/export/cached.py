@@ -95,8 +95,7 @@ class CachedExport:
             _log.warning("%s: %s", self._sources[0], note)
 
     def _fill_gguf(self, folder: Path) -> None:
-        from edgespec.gguf.convert.folder import write_gguf_folder
-        from edgespec.gguf.convert.model import check_writable
+        from edgespec.gguf.convert.model import check_writable, write_gguf_folder
 
         for checkpoint in self._checkpoints:
             check_writable(checkpoint)

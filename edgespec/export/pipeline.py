@@ -64,8 +64,7 @@ def export_gguf(
     recipe: Recipe, destination: Path, *, force: bool = False, progress: Progress = silent
 ) -> Manifest:
     """As `export_bundle`. Returns the manifest of the bundle that the files were made from."""
-    from edgespec.gguf.convert.folder import write_gguf_folder
-    from edgespec.gguf.convert.model import check_writable
+    from edgespec.gguf.convert.model import check_writable, write_gguf_folder
 
     recipe.check_for_gguf()
     _check_apart(recipe, destination)

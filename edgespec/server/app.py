@@ -16,11 +16,10 @@ from starlette.routing import Route
 
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.model import Model
-from edgespec.server.bodies import read_body
 from edgespec.server.failures import error_response
 from edgespec.server.generation import GenerationResponse
 from edgespec.server.guard import Guard, check_key
-from edgespec.server.jobs import chat_job, completion_job
+from edgespec.server.jobs import chat_job, completion_job, read_body
 from edgespec.server.replies import ChatReply, CompletionReply
 from edgespec.server.worker import Worker
 

@@ -22,6 +22,7 @@ MAX_CHARACTERS = 16 << 20
 MAX_NESTING = 100
 _COUNTED_CHARACTERS = 1 << 14  # at a time
 _TOKENS_A_CUT = 16  # more than cutting a text in two can add
+Messages = list[dict[str, str]]
 
 
 class PromptTooLong(UsageError):
@@ -206,9 +207,6 @@ def _plain_objects(value: object, what: str) -> list[dict[str, Any]]:
         raise UsageError(f"{what} must hold only JSON values: {error}") from error
     check_nesting(plain, what)
     return plain
-
-
-Messages = list[dict[str, str]]
 
 
 def latest_turns(codec: TextCodec, opening: Messages, turns: Messages, tokens: int) -> Messages:

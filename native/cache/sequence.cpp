@@ -6,9 +6,11 @@
 
 namespace edgespec {
 
-Sequence::Sequence(std::shared_ptr<const Model> model, std::shared_ptr<PagePool> pages)
+Sequence::Sequence(std::shared_ptr<const Model> model, std::shared_ptr<PagePool> pages,
+                   std::shared_ptr<Pool> pool)
     : model_(std::move(model)),
       pages_(std::move(pages)),
+      pool_(std::move(pool)),
       misses_(model_->sublayers.size()),
       added_head_{0, model_->shape.hidden, model_->whole_head().format, {}} {
   for (const LayerShape& layer : model_->shape.layers) caches_.emplace_back(layer.mixer);
@@ -51,7 +53,7 @@ void Sequence::add_pending(const std::vector<Node>& nodes) {
   pending_.insert(pending_.end(), nodes.begin(), nodes.end());
 }
 
-void Sequence::commit(Pool& pool, const std::vector<int>& path) {
+void Sequence::commit(const std::vector<int>& path) {
   int last = -1;
   for (int node : path) {
     require(node >= 0 && node < int(pending_.size()) && pending_[node].parent == last,
@@ -59,7 +61,7 @@ void Sequence::commit(Pool& pool, const std::vector<int>& path) {
     last = node;
   }
   const auto settle = [&](int layer, int) { caches_[layer].commit(path, length_); };
-  if (last >= int(path.size())) pool.run(int(caches_.size()), settle);
+  if (last >= int(path.size())) pool_->run(int(caches_.size()), settle);
   else for (int layer = 0; layer < int(caches_.size()); ++layer) settle(layer, 0);  // nothing moves
 
   for (int node : path) {

@@ -17,10 +17,12 @@ class Sequence {
     bool whole;  // it ran every sublayer
   };
 
-  Sequence(std::shared_ptr<const Model> model, std::shared_ptr<PagePool> pages);
+  Sequence(std::shared_ptr<const Model> model, std::shared_ptr<PagePool> pages,
+           std::shared_ptr<Pool> pool);
   Sequence(Sequence&&) = default;
 
   const Model& model() const { return *model_; }
+  Pool& pool() const { return *pool_; }
   int length() const { return length_; }
   int position(int node) const { return length_ + pending_[node].depth - 1; }
   const std::vector<Node>& pending() const { return pending_; }
@@ -35,7 +37,7 @@ class Sequence {
 
   // Without the pending tree.
   Sequence fork();
-  void commit(Pool& pool, const std::vector<int>& path);
+  void commit(const std::vector<int>& path);
   void drop_pending();
   // Returns the length reached.
   int truncate(int length);
@@ -57,6 +59,7 @@ class Sequence {
 
   std::shared_ptr<const Model> model_;
   std::shared_ptr<PagePool> pages_;
+  std::shared_ptr<Pool> pool_;
   std::vector<LayerCache> caches_;
   std::vector<std::vector<float>> misses_;  // by sublayer, [1 + pending nodes][hidden]
   Matrix added_head_;

@@ -212,7 +212,7 @@ class Calls {
     for (int node = last - input_.between(0, last + 1); node >= 0; node = one.parents[node])
       path.insert(path.begin(), node);
     if (input_.rarely()) path.push_back(input_.usually(0));
-    one.sequence.commit(*engine_.pool, path);
+    one.sequence.commit(path);
     one.parents.clear();
   }
 

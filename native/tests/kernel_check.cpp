@@ -41,7 +41,7 @@ class Reference {
     for (auto token = fork; token < text.end(); ++token) {
       Sequence& next = prefixes_.emplace_back(prefixes_.back().fork());
       engine_.batch.forward({{&next, {*token}, {-1}, 1, logits.data()}});
-      next.commit(*engine_.pool, {0});
+      next.commit({0});
     }
     fed_ = text;
     for (float logit : logits) expect(std::isfinite(logit), "a logit is not finite");
@@ -171,7 +171,7 @@ class Trial {
     Tokens path;
     for (int node = int(c.texts.size()) - 1; node >= 0; node = c.parents[node])
       path.insert(path.begin(), node);
-    c.sequence.commit(*engine_.pool, path);
+    c.sequence.commit(path);
     c.text = c.texts.back();
     c.texts.clear();
     c.parents.clear();

@@ -127,7 +127,7 @@ struct Engine {
         model(std::make_shared<Model>(shape)),
         batch(model, pool, kernels) {}
 
-  Sequence sequence() const { return {model, pages}; }
+  Sequence sequence() const { return {model, pages, pool}; }
 
   std::shared_ptr<Pool> pool;
   std::shared_ptr<Model> model;

@@ -82,7 +82,10 @@ def test_packed_weights_can_be_mapped_by_any_number_of_threads(drafted_bundle, t
     mapped = _native.Model(one.shape, np.memmap(tmp_path / "packed", mode="r"))
     for name in (name for name, t in tensors.description.tensors.items() if len(t.shape) == 1):
         mapped.set_vector(name, tensors.read(name, slice(None))[0])
-    sequence, found = _native.Sequence(mapped, _native.PagePool()), np.empty((3, 320), np.float32)
+    sequence, found = (
+        _native.Sequence(mapped, _native.PagePool(), one.pool),
+        np.empty((3, 320), np.float32),
+    )
     batch = _native.Batch(mapped, three.pool, _native.kernel_sets()[-1])
     batch.forward([(sequence, [5, 6, 7], [-1, 0, 1], found, None, None, [], None)])
     assert np.array_equal(found, logits_of(one, [5, 6, 7]))

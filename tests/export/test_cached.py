@@ -17,6 +17,8 @@ from edgespec.export.pipeline import export_bundle
 from edgespec.export.recipe import Recipe
 from edgespec.loading import Loading
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):

@@ -44,6 +44,7 @@ def test_target_weights_depend_on_neither_the_draft_nor_the_clock(
     assert weights_hash(alone) == weights_hash(open_bundle(drafted_bundle))
 
 
+@pytest.mark.slow
 def test_each_effort_loses_less_than_the_one_before(tiny_source, tmp_path):
     exact = write_bundle(tiny_source, tmp_path / "f16").folder
     with edgespec.load(exact) as model:
@@ -138,6 +139,7 @@ def test_nan_is_found_before_calibration(tiny_source, tmp_path, role, monkeypatc
         export_bundle(Recipe(**models), tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_a_whole_bundle(tiny_source, few_prompts, tmp_path):
     command = [*EXPORT, tiny_source, "-o", tmp_path / "out", "--calibration", few_prompts]
     started = time.monotonic()
@@ -157,6 +159,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_bundle(tiny_source, few_prompts, tm
 
 
 @pytest.mark.parametrize("largest_file", [10_000, 100_000])
+@pytest.mark.slow
 def test_a_full_disk_is_told_and_leaves_the_old_bundle(tiny_source, tmp_path, largest_file):
     recipe = quick_recipe(tiny_source, weights="f16")
     old = export_bundle(recipe, tmp_path / "out")
@@ -173,6 +176,7 @@ def test_a_full_disk_is_told_and_leaves_the_old_bundle(tiny_source, tmp_path, la
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+@pytest.mark.slow
 def test_two_first_runs_share_one_export(tiny_source, tmp_path):
     command = [sys.executable, "-P", "-m", "edgespec", "run", tiny_source, "Hi", "--threads", "1"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

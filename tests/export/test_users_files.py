@@ -93,6 +93,7 @@ def tables_of(source, folder, *flags):
     return (folder / "speculation.bin").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_tables_hold_calibration_text_only_when_asked_to(tiny_source, diary, tmp_path):
     private = tables_of(tiny_source, tmp_path / "a", "--calibration", diary)
     assert private == tables_of(tiny_source, tmp_path / "b")
@@ -116,6 +117,7 @@ def readable_by_others(folder):
 
 
 @pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.slow
 def test_the_cache_is_private(tiny_source, diary, tmp_path, monkeypatch, shared):
     cache = tmp_path / "cache"
     (cache / "eval").mkdir(0o755, parents=True)  # as an earlier release left it
@@ -178,6 +180,7 @@ def test_telemetry_is_off_unless_the_user_turned_it_on(drafted_bundle, arguments
     assert f"started with {seen}" in done.stderr
 
 
+@pytest.mark.slow
 def test_eval_knows_a_source_by_its_weights_and_not_its_name(tmp_path):
     for seed, place in enumerate(("here", "there")):
         write_tiny_checkpoint(tmp_path / place / "model", seed=seed)

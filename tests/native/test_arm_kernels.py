@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.arm
+pytestmark = [pytest.mark.arm, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

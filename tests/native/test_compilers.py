@@ -2,6 +2,10 @@
 
 import subprocess
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_clang_gives_the_same_bits(build, check, host):
     assert check(build("clang++")) == host

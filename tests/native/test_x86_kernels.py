@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 NEEDED_FLAGS = {
     "scalar": set(),
     "avx2": {"avx2", "fma", "f16c"},

@@ -21,7 +21,7 @@ FLAGS = ["--limit", 3, "--max-tokens", 12, "--early-exit", "off", "--pass-contex
 
 @pytest.mark.parametrize("prompts", [2, 4, 6, 12])
 def test_the_interval_holds_the_true_ratio_95_times_in_100(prompts):
-    from edgespec.report.bench.noise import ratio_interval
+    from edgespec.report.bench.summary import ratio_interval
 
     chance, held = random.Random(0), 0
     for _ in range(2000):
@@ -33,6 +33,7 @@ def test_the_interval_holds_the_true_ratio_95_times_in_100(prompts):
     assert held / 2000 == pytest.approx(0.95, abs=0.015)
 
 
+@pytest.mark.slow
 def test_with_nothing_drafted_there_is_no_headline(tiny_source, tmp_path):
     files = ["--json", tmp_path / "report.json", "--html", tmp_path / "report.html"]
     _, shown, _ = command("bench", tiny_source, "--backend", "onnx", *FLAGS, *files)
@@ -56,7 +57,7 @@ def test_a_headline_has_its_interval_and_acceptance_its_counts():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_busy_machine_is_noticed_and_told():
-    from edgespec.report.bench.noise import watch_contention
+    from edgespec.report.bench.summary import watch_contention
 
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
         contention = watch_contention(len(os.sched_getaffinity(0)))

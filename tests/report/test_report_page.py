@@ -111,6 +111,7 @@ def test_a_pass_at_the_measured_bandwidth_lies_on_the_sloped_roof():
 
 
 @pytest.mark.parametrize("make", [early_exit_report, one_token_report, markup_report])
+@pytest.mark.slow
 def test_the_page_fits_a_phone_in_both_themes(browser, make):
     with browser.new_context(viewport={"width": 360, "height": 640}) as context:
         page = context.new_page()
@@ -134,6 +135,7 @@ def test_the_speed_plot_clips_no_label(browser, make, tmp_path):
         assert page.evaluate(CLIPPED_LABELS) == []
 
 
+@pytest.mark.slow
 def test_no_table_is_clipped_on_a_small_laptop(browser):
     with browser.new_context(viewport={"width": 1100, "height": 700}) as context:
         page = context.new_page()

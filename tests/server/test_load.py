@@ -17,6 +17,8 @@ from tiny_models import write_tiny_checkpoint
 
 import edgespec
 
+pytestmark = pytest.mark.slow
+
 SERVE = "from edgespec.cli import main; main()"
 KINDS = 41  # coprime with the cycles of streaming and leaving
 

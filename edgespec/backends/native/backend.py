@@ -1,8 +1,7 @@
 """Runs any source's tensors through our own kernels. Results do not depend on batching."""
 
 from collections.abc import Sequence
-from time import perf_counter
-from typing import Self, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,42 +20,6 @@ _SLAB_BYTES = 2 << 20  # read and packed at a time, so that the weights are in m
 _CHECKPOINT_SHARE, _LEAST_CHECKPOINT_BYTES = 0.25, 64 << 20  # of the weights
 
 
-class NativeCache:
-    def __init__(self, backend: "NativeBackend", sequence: _native.Sequence) -> None:
-        self._backend, self.sequence = backend, sequence
-
-    @property
-    def length(self) -> int:
-        return self.sequence.length
-
-    @property
-    def kv_bytes(self) -> int:
-        return self.sequence.kv_bytes
-
-    def commit(self, path: Sequence[int]) -> None:
-        started = perf_counter()
-        self.sequence.commit(self._backend.pool, path)
-        self._backend.busy_seconds += perf_counter() - started
-
-    def truncate(self, length: int) -> int:
-        return self.sequence.truncate(length)
-
-    def end_prompt(self) -> None:
-        self.sequence.end_prompt()
-
-    def fork(self) -> Self:
-        return type(self)(self._backend, self.sequence.fork())
-
-    def reachable(self, length: int) -> int:
-        return self.sequence.reachable(length)
-
-    def bytes_beyond(self, other: Self) -> int:
-        return self.sequence.bytes_beyond(other.sequence)
-
-    def extend_head(self, keep: int, tokens: Sequence[int]) -> None:
-        self.sequence.extend_head(keep, tokens)
-
-
 class NativeBackend:
     name = "native"
     prompt_rows = 64  # enough to hide the weights' reading. More would keep other answers waiting
@@ -66,7 +29,6 @@ class NativeBackend:
 
     def __init__(self, tensors: Tensors, *, pool: _native.Pool, kernels: str, context: int) -> None:
         self.context, self.pool, self.pages = context, pool, _native.PagePool()
-        self.busy_seconds = 0.0  # inside the extension; the rest of a round is Python's
         self._tensors, stored = tensors, tensors.description
         self._unloaded = tensors.adapters.tensors if tensors.adapters else {}
         try:
@@ -88,13 +50,13 @@ class NativeBackend:
         allowed = max(int(_CHECKPOINT_SHARE * self.model.packed.size), _LEAST_CHECKPOINT_BYTES)
         self.checkpoint_bytes = allowed if gives_pages_back and not stored.zipcache else 0
 
-    def new_cache(self) -> NativeCache:
-        return NativeCache(self, _native.Sequence(self.model, self.pages))
+    def new_cache(self) -> _native.Sequence:
+        return _native.Sequence(self.model, self.pages, self.pool)
 
     def run(self, batch: Sequence[Segment]) -> list[Logits]:
-        started, parts = perf_counter(), []
+        parts = []
         for s in batch:
-            sequence = cast(NativeCache, s.cache).sequence
+            sequence = cast(_native.Sequence, s.cache)
             logits = np.empty((s.outputs, sequence.head_rows), np.float32)
             if s.taps:
                 hidden = self._tensors.description.architecture.hidden
@@ -102,7 +64,6 @@ class NativeBackend:
             tokens, parents = list(map(int, s.tokens)), list(map(int, s.parents))
             parts.append((sequence, tokens, parents, logits, s.steps, s.stream, s.taps, s.tapped))
         self._batch.forward(parts)
-        self.busy_seconds += perf_counter() - started
         return [part[3] for part in parts]
 
     def prepare_skipping(self) -> None:

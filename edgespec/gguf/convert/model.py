@@ -1,6 +1,7 @@
-"""Writes a model as a GGUF file, a tensor at a time."""
+"""Writes GGUF files a tensor at a time: a checkpoint's, or a finished bundle's very weights."""
 
 import math
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,14 @@ from numpy.typing import NDArray
 from edgespec.bundle.layout import TRIMMED_HEAD
 from edgespec.bundle.manifest import Bundle, Precision, StoredModel
 from edgespec.bundle.reading import read_tensor
-from edgespec.bundle.traffic import usual_precision
+from edgespec.bundle.traffic import trimmed_rows, usual_precision
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.gguf import keys
 from edgespec.gguf.convert.layout import ROPE_DIVISORS, gguf_name, row_order, to_blocks
 from edgespec.gguf.convert.settings import GgufUnsupported, gguf_settings
 from edgespec.gguf.convert.tokenizer import describe_tokenizer
 from edgespec.integrity import BLANK_SEAL, seal_file
+from edgespec.progress import Progress
 from edgespec.quant.grid import Quantized
 
 __all__ = ["GgufUnsupported", "check_writable", "write_gguf", "write_stored", "write_trimmed"]
@@ -29,6 +31,7 @@ _OURS = {keys.FORMAT: keys.VERSION, keys.SEAL: BLANK_SEAL}
 
 # By the bundle's name: its precision, its shape, and what reads it as it is stored.
 Tensors = Mapping[str, tuple[Precision, tuple[int, ...], Callable[[], NDArray[Any]]]]
+_STAGE = "Writing GGUF"
 
 
 def check_writable(checkpoint: Checkpoint) -> None:
@@ -134,3 +137,34 @@ def _write(
         writer.close()
     if keys.SEAL in metadata:
         seal_file(path)
+
+
+def write_gguf_folder(
+    bundle: Bundle,
+    target: Checkpoint,
+    draft: Checkpoint | None,
+    kv: str | None,
+    folder: Path,
+    progress: Progress,
+) -> None:
+    manifest, extra = bundle.manifest, dict[str, Any]({keys.CACHE: kv} if kv else {})
+    progress(_STAGE, 0)
+    if learnt := manifest.speculation:
+        extra[keys.TABLES] = learnt.tables
+        shutil.copyfile(bundle.folder / learnt.tables, folder / learnt.tables)
+        copied = [
+            name for name in manifest.files if name == learnt.tables or name.startswith("licences/")
+        ]
+        extra[keys.FILES] = [f"{manifest.files[name].sha256} {name}" for name in copied]
+        if learnt.draft_agreement is not None:
+            extra[keys.AGREEMENT] = float(learnt.draft_agreement)
+    if draft and manifest.draft:
+        extra[keys.DRAFT] = keys.DRAFT_NAME
+        write_stored(folder / keys.DRAFT_NAME, draft, bundle, manifest.draft, {})
+        if trimmed_rows(manifest.draft):
+            extra[keys.TRIMMED_DRAFT] = keys.TRIMMED_NAME
+            write_trimmed(folder / keys.TRIMMED_NAME, draft, bundle, manifest.draft)
+    write_stored(folder / keys.TARGET_NAME, target, bundle, manifest.target, extra)
+    if (licences := bundle.folder / "licences").is_dir():
+        shutil.copytree(licences, folder / licences.name)
+    progress(_STAGE, 1)

@@ -8,8 +8,14 @@ import gguf
 
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.gguf import keys as our_keys
-from edgespec.gguf.convert.splitting import PRE_TOKENIZERS, SPACE, WORDS
-from edgespec.gguf.convert.vocabulary import NEVER_STRIPPING, STRIPPING_NAME, rebuild_tokenizer
+from edgespec.gguf.convert.vocabulary import (
+    NEVER_STRIPPING,
+    PRE_TOKENIZERS,
+    SPACE,
+    STRIPPING_NAME,
+    WORDS,
+    rebuild_tokenizer,
+)
 from edgespec.gguf.header import GgufHeader
 from edgespec.text.contract import FALLBACK_BYTE, Tokenizer
 from edgespec.text.description import InMemory, read_description

@@ -16,10 +16,9 @@ from edgespec.prompts import Prompt, builtin_prompts, even_sample
 from edgespec.report.bandwidth import memory_bandwidth
 from edgespec.report.bench import figures
 from edgespec.report.bench.memory import measure_memory
-from edgespec.report.bench.noise import watch_contention
 from edgespec.report.bench.passes import CONTEXT_TOKENS, ROWS, measure_passes, sweep_head_sizes
 from edgespec.report.bench.rivals import Rival, open_rival
-from edgespec.report.bench.summary import Case, Series, summarize
+from edgespec.report.bench.summary import Case, Series, summarize, watch_contention
 from edgespec.report.bench.trials import Runner
 from edgespec.report.peers import PeerSetup
 from edgespec.report.peers.contract import PRECISIONS, Timing

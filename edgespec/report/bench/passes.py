@@ -1,4 +1,4 @@
-"""The cost of one pass by its rows, ours and the peers' in turn."""
+"""What a pass costs: by its rows, ours and the peers' in turn, and by the draft's head."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,6 +14,9 @@ from edgespec.runtime.sequence import CachedSequence
 ROWS = (1, 2, 4, 8, 12, 16)
 CONTEXT_TOKENS = 256
 _REPEATS = 9
+_SHORTEST_CASES = 4
+_PASS_REPEATS = 5
+_PASS_CONTEXT = 64
 
 
 def pass_seconds(sequence: CachedSequence, rows: int, context_tokens: int) -> float:
@@ -50,11 +53,6 @@ def measure_passes(
         PassCost(engine, context_tokens, rows, median(seconds))
         for (engine, rows), seconds in sorted(readings.items())
     ]
-
-
-_SHORTEST_CASES = 4
-_PASS_REPEATS = 5
-_PASS_CONTEXT = 64
 
 
 def sweep_head_sizes(

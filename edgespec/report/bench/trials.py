@@ -73,4 +73,5 @@ class Runner:
 
     def _busy_seconds(self) -> float:
         backends = [self.model.target, *([self.draft.backend] if self.draft else [])]
-        return math.fsum(getattr(backend, "busy_seconds", 0) for backend in backends)
+        pools = {getattr(backend, "pool", None) for backend in backends}
+        return math.fsum(pool.busy_seconds for pool in pools if pool)

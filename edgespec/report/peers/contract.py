@@ -1,5 +1,6 @@
 """What a benchmark gives a peer, and what it gets back."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,11 @@ from typing import Protocol
 
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.hf.checkpoint import Checkpoint, open_checkpoint
+
+PRECISIONS = ("int4", "int8", "f16")
+_STEP_SECONDS = 0.005
+_QUIET_STEPS = 3  # other threads' CPU time is counted at scheduler ticks, which may be 10 ms apart
+_MOST_STEPS = 200
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,6 @@ class Method:
     settings: str  # what a reader needs to repeat the run
     # (prompt ids, most new tokens): a greedy answer from an empty cache, with nothing learnt
     answer: Callable[[Sequence[int], int], Timing]
-
-
-PRECISIONS = ("int4", "int8", "f16")
 
 
 class PeerAbsent(EdgespecError):
@@ -76,3 +79,18 @@ class Peer(Protocol):
         """Time one pass with logits for every row. None if the peer offers no single passes."""
 
     def close(self) -> None: ...
+
+
+def wait_until_idle() -> None:
+    """Return once this process has stopped using the CPU, or after about a second.
+
+    OpenMP and ONNX Runtime workers spin for a while after their last job. Forbidding that would
+    slow the peer down, so it is waited out instead.
+    """
+    quiet = 0
+    for _ in range(_MOST_STEPS):
+        before = time.process_time()
+        time.sleep(_STEP_SECONDS)
+        quiet = quiet + 1 if time.process_time() - before < _STEP_SECONDS / 10 else 0
+        if quiet == _QUIET_STEPS:
+            return

@@ -2,10 +2,13 @@
 
 import json
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,9 @@ import numpy as np
 
 from edgespec.backends.onnx.providers import silence_telemetry
 from edgespec.errors import EdgespecError
-from edgespec.report.peers.contract import Method, PeerAbsent, PeerSetup, Timing
-from edgespec.report.peers.genai_build import WEIGHTS, built_model
-from edgespec.report.peers.idle import wait_until_idle
+from edgespec.export.hf.checkpoint import Checkpoint
+from edgespec.report.peers.cache import converted
+from edgespec.report.peers.contract import Method, PeerAbsent, PeerSetup, Timing, wait_until_idle
 
 Options = dict[str, int | bool]  # for GeneratorParams.set_speculative_options
 
@@ -33,6 +36,14 @@ _LOOKUPS: tuple[Options, ...] = (
     {"ngram_size": 4, "max_draft_tokens": 7, "ngram_chained_lookup": True},
     {"ngram_size": 3, "min_adaptive_k": 2, "ngram_chained_lookup": True},
 )
+# The builder has no 16-bit models for the CPU.
+WEIGHTS = {"int4": "int4", "int8": "int8", "f16": "fp32"}
+# Accuracy level 4 is int8 activations. The builder shares tied embeddings with the head unasked.
+_OPTIONS = {
+    "int4": ("accuracy_level=4", "block_size=32", "op_types_to_quantize=MatMul/Gather"),
+    "int8": ("accuracy_level=4", "block_size=32"),
+    "fp32": (),
+}
 
 
 class GenaiPeer:
@@ -150,3 +161,38 @@ def _import_genai() -> Any:
             f"onnxruntime-genai {onnxruntime_genai.__version__} has no speculation: upgrade it"
         )
     return onnxruntime_genai
+
+
+def built_model(checkpoint: Checkpoint, weights: str, setup: PeerSetup) -> Path:
+    """The folder of a model with `weights`, one of the values of WEIGHTS."""
+    options = _OPTIONS[weights]
+
+    def build(folder: Path) -> None:
+        missing = [name for name in ("torch", "transformers") if find_spec(name) is None]
+        if missing:
+            raise PeerAbsent(f"its model builder needs {' and '.join(missing)} installed")
+        setup.notify(f"onnxruntime-genai: converting {checkpoint.name} to {weights}")
+        # A process of its own keeps torch's memory, threads and logs out of the benchmark.
+        builder = subprocess.run(
+            [
+                *(sys.executable, "-m", "onnxruntime_genai.models.builder"),
+                *("--input", checkpoint.folder.absolute(), "--output", folder),
+                *("--precision", weights, "--execution_provider", "cpu"),
+                *("--extra_options", "hf_token=false", *options),
+            ],
+            cwd=folder.parent,  # where it leaves its scratch files
+            env={**os.environ, "HF_HUB_OFFLINE": "1"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if builder.returncode != 0:
+            last_line = builder.stderr.strip().rpartition("\n")[2]
+            raise PeerAbsent(
+                f"its model builder failed on {checkpoint.name} "
+                f"with status {builder.returncode}: {last_line[-300:]}"
+            )
+
+    recipe = f"{version('onnxruntime-genai')} {options}"
+    return converted(setup.cache, checkpoint, f"genai-{weights}", recipe, build)

@@ -11,8 +11,7 @@ from edgespec.errors import UsageError
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.gguf.convert.model import GgufUnsupported, write_gguf
 from edgespec.report.peers.cache import converted
-from edgespec.report.peers.contract import Method, PeerAbsent, PeerSetup, Timing
-from edgespec.report.peers.idle import wait_until_idle
+from edgespec.report.peers.contract import Method, PeerAbsent, PeerSetup, Timing, wait_until_idle
 from edgespec.report.peers.llama_api import Attention, Context, Weights, describe_build, quantise
 from edgespec.report.peers.llama_drafters import Drafter, DraftSimple, NgramCache, NgramSimple
 

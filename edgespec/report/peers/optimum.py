@@ -16,8 +16,7 @@ from edgespec.backends.onnx.providers import silence_telemetry
 from edgespec.errors import EdgespecError
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.report.peers.cache import converted
-from edgespec.report.peers.contract import Method, PeerAbsent, PeerSetup, Timing
-from edgespec.report.peers.idle import wait_until_idle
+from edgespec.report.peers.contract import Method, PeerAbsent, PeerSetup, Timing, wait_until_idle
 
 
 class OptimumPeer:

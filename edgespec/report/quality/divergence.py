@@ -1,7 +1,8 @@
 """Compares a model's predictions with the reference's, token by token."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +12,52 @@ from edgespec.errors import EdgespecError
 from edgespec.report.quality import figures
 from edgespec.report.quality.cases import RECALL, Case
 from edgespec.report.quality.figures import bootstrap
-from edgespec.report.quality.forcing import Reader, answer_logits, prompt_logits
 from edgespec.report.quality.store import Store
 
+_PASS_ROWS = 32  # 33 MB of logits with a vocabulary of 260,000
 Scores = NDArray[np.float64]  # [tokens, 4], with the columns below
 _KL, _AGREES, _LOSS, _REFERENCE_LOSS = range(4)
-
 _BLOCK_TOKENS = 128  # the one long text is resampled in blocks
 _MAX_LOSS = 700.0  # its exponential is still a finite float
+
+
+class Reader(Protocol):
+    def rewind(self, wanted: Sequence[int]) -> int:
+        """Keep no more of the cache than `wanted` begins with, and return its length."""
+
+    def append(self, tokens: Sequence[int], outputs: int) -> Logits:
+        """Run tokens, and return [outputs, vocabulary] for the last of them."""
+
+    def end_prompt(self) -> None: ...
+
+
+def prompt_logits(reader: Reader, case: Case) -> Iterator[Logits]:
+    """A row for each scored token, and one for the answer's first token if the case has one."""
+    prompt = case.prompt
+    scored = case.scored or range(len(prompt), len(prompt))
+    catch_up(reader, prompt[: scored.start - 1])  # the only rewind: ZipCache's loses everything
+    yield from _passes(reader, prompt[scored.start - 1 : scored.stop - 1])
+    if case.max_tokens:
+        yield reader.append(prompt[scored.stop - 1 :], 1)
+
+
+def answer_logits(reader: Reader, answer: Sequence[int]) -> Iterator[Logits]:
+    """A row for each token of the answer but the first. The cache must hold just the prompt."""
+    if answer:
+        reader.end_prompt()
+        yield from _passes(reader, answer[:-1])
+
+
+def catch_up(reader: Reader, tokens: Sequence[int]) -> None:
+    """Leave the cache holding exactly these tokens."""
+    for start in range(reader.rewind(tokens), len(tokens), _PASS_ROWS):
+        reader.append(tokens[start : start + _PASS_ROWS], 0)
+
+
+def _passes(reader: Reader, tokens: Sequence[int]) -> Iterator[Logits]:
+    for start in range(0, len(tokens), _PASS_ROWS):
+        part = tokens[start : start + _PASS_ROWS]
+        yield reader.append(part, len(part))
 
 
 def score_case(reader: Reader, case: Case, answer: Sequence[int], store: Store) -> Scores:

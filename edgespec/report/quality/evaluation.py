@@ -13,8 +13,7 @@ from edgespec.prompts import Prompt
 from edgespec.report.peers import PeerSetup
 from edgespec.report.quality import figures
 from edgespec.report.quality.cases import Case, prompt_cases
-from edgespec.report.quality.divergence import by_kind_of_text, score_case
-from edgespec.report.quality.forcing import Reader
+from edgespec.report.quality.divergence import Reader, by_kind_of_text, score_case
 from edgespec.report.quality.llama_quants import Quantisation, measure_quantisation
 from edgespec.report.quality.recall import recall_cases
 from edgespec.report.quality.recording import kv_bytes_per_token, reference_records

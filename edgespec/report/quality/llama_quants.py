@@ -12,8 +12,8 @@ from edgespec.report.peers.contract import PeerAbsent, PeerSetup
 from edgespec.report.peers.llama import gguf_file
 from edgespec.report.peers.llama_api import Attention, Context, Weights, library
 from edgespec.report.quality.cases import shared_length
+from edgespec.report.quality.divergence import Reader
 from edgespec.report.quality.figures import Contender, Divergence
-from edgespec.report.quality.forcing import Reader
 
 _ENGINE = "llama.cpp"
 # Those that llama.cpp makes without an importance matrix.

@@ -8,8 +8,7 @@ from edgespec.backends.contract import Cache, Logits
 from edgespec.bundle.manifest import Bundle
 from edgespec.progress import Progress
 from edgespec.report.quality.cases import Case
-from edgespec.report.quality.divergence import check_finite
-from edgespec.report.quality.forcing import answer_logits, catch_up, prompt_logits
+from edgespec.report.quality.divergence import answer_logits, catch_up, check_finite, prompt_logits
 from edgespec.report.quality.store import Record, Reply, Store, write_logits, write_record
 from edgespec.report.quality.tasks import greedy_reply
 from edgespec.runtime.model import Model

@@ -1,4 +1,4 @@
-"""Which settings to compare, on which prompts."""
+"""Speed against quality, across the settings of early exit."""
 
 import contextlib
 import dataclasses
@@ -34,6 +34,9 @@ _USUAL = (
     *(SkipDecode(1.05), SkipDecode(), SkipDecode(1.5), SkipDecode(2)),
     *(LoRADrop(speedup=1.05), LoRADrop(), LoRADrop(speedup=1.3)),
 )
+_FEW_PROMPTS = 4
+_COMPARED_ROWS = 32
+_STAGE = "Comparing early exit's settings"
 
 
 @dataclass(frozen=True)
@@ -69,11 +72,6 @@ def parse_comparison(names: Sequence[str] | None, smaller: str | None) -> Compar
         return None
     settings = [parse_early_exit(name) for name in names if name != "all"]
     return Comparison([setting for setting in settings if setting], bool(names), smaller)
-
-
-_FEW_PROMPTS = 4
-_COMPARED_ROWS = 32
-_STAGE = "Comparing early exit's settings"
 
 
 @dataclass

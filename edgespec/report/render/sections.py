@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from edgespec.report.bench import figures
 from edgespec.report.bench.figures import ALL, DEFAULT, PLAIN, Report
-from edgespec.report.bench.noise import ratio_interval
+from edgespec.report.bench.summary import ratio_interval
 from edgespec.report.render.columns import ACCEPTANCE, GROUPS, Column
 from edgespec.report.render.printing import Facts, Table
 from edgespec.report.render.wording import (

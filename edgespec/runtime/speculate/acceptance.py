@@ -22,6 +22,8 @@ _MAX_SCORE = 30.0
 _PRIORS: dict[str, dict[str, list[float]]] = json.loads(
     resources.files(__package__).joinpath("priors.json").read_text()
 )
+_FORCED_PROBABILITY = 0.99
+_NOISE_STRENGTH = 0.2  # puts a nat of noise on the scale of a distribution's strengths
 
 
 class _Weights(dict[str, list[float]]):
@@ -67,10 +69,6 @@ class Acceptance:
             weights = self._weights[kind]
             weights[0] += _LEARNING_RATE * bias
             weights[1] += _LEARNING_RATE * slope
-
-
-_FORCED_PROBABILITY = 0.99
-_NOISE_STRENGTH = 0.2  # puts a nat of noise on the scale of a distribution's strengths
 
 
 class Ranker:

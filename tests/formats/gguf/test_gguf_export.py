@@ -70,6 +70,7 @@ def test_what_gguf_cannot_hold_is_refused_before_the_work(source, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_commands_export_inspect_and_run(llama, source, few_prompts, tmp_path):
     def command(*arguments):
         line = [sys.executable, "-m", "edgespec", *map(str, arguments)]

@@ -60,6 +60,7 @@ def test_a_file_reads_back_as_the_checkpoint_that_it_came_from(family, overrides
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q4_K_M"])
+@pytest.mark.slow
 def test_a_quantised_file_comes_over_exactly_or_with_its_loss(llama, kind, tmp_path):
     write_tiny_checkpoint(tmp_path, hidden_size=256, intermediate_size=256)
     write_gguf(open_checkpoint(str(tmp_path)), tmp_path / "model.gguf")
@@ -101,6 +102,7 @@ def test_a_sentencepiece_tokenizer_goes_there_and_back(llama, tmp_path):
         assert rebuilt.decode(ids) == stock.decode(ids) == text
 
 
+@pytest.mark.slow
 def test_native_runs_a_gguf_file_by_way_of_the_cache(float_file, source, tmp_path):
     with (
         edgespec.load(float_file, backend="native") as model,

@@ -14,6 +14,8 @@ from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.report.peers import PEERS, PeerAbsent, PeerSetup, open_peer
 from edgespec.report.peers.llama_api import Context
 
+pytestmark = pytest.mark.slow
+
 PACKAGES = {"llama.cpp": "llama_cpp", "onnxruntime-genai": "onnxruntime_genai"}
 PROMPT = [1, *range(40, 60), *range(40, 50)]
 CONTEXT = 96

@@ -22,9 +22,8 @@ from edgespec.loading import Loading
 from edgespec.prompts import Prompt
 from edgespec.report.quality import recording
 from edgespec.report.quality.cases import Case, prompt_cases
-from edgespec.report.quality.divergence import compare
+from edgespec.report.quality.divergence import answer_logits, compare, prompt_logits
 from edgespec.report.quality.evaluation import Plan, run_evaluation
-from edgespec.report.quality.forcing import answer_logits, prompt_logits
 from edgespec.report.quality.llama_quants import parse_quantisations
 from edgespec.report.quality.recall import recall_cases
 from edgespec.report.quality.store import Store, write_logits
