@@ -20,7 +20,7 @@ BENCH = ["--limit", "1", "--max-tokens", "4", "--early-exit", "off", "--pass-con
 
 
 @pytest.mark.parametrize("backend", ["native", "onnx", "gguf"])
-def test_no_command_connects(tiny_source, tmp_path, backend):
+def test_no_command_connects(tiny_source, few_prompts, tmp_path, backend):
     if backend == "gguf":
         pytest.importorskip("llama_cpp")
     # ONNX Runtime keeps quiet by itself where it sees the variables of a CI service.
@@ -46,8 +46,12 @@ def test_no_command_connects(tiny_source, tmp_path, backend):
         )
 
     model, flags = tmp_path / "out", ["--backend", backend]
+    quick = (
+        [] if backend == "native" else ["--calibration", few_prompts, "--tables-from-calibration"]
+    )
+    kind = "gguf" if backend == "gguf" else "onnx"
     for arguments in (
-        ["export", tiny_source, "-o", model, "--format", "gguf" if backend == "gguf" else "onnx"],
+        ["export", tiny_source, "-o", model, "--format", kind, *quick],
         ["inspect", model],
         ["run", model, "Hi", "--max-tokens", "4", *flags],
         ["bench", model, *BENCH, *flags],

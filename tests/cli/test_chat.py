@@ -10,6 +10,7 @@ import edgespec
 from edgespec.cli.chat import chat
 from edgespec.cli.flags import with_flags
 from edgespec.errors import UsageError
+from edgespec.export.calibrate import calibration
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +18,7 @@ def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EDGESPEC_CACHE", str(folder / "cache"))
+        patch.setattr(calibration, "_MAX_SAMPLES", 32)  # for speed
         yield write_tiny_checkpoint(folder / "tiny")
 
 

@@ -44,6 +44,7 @@ def test_an_error_is_one_line_that_names_its_cause(
     assert cause in log
 
 
+@pytest.mark.slow
 def test_bench_needs_no_prompts_and_its_figures_agree(drafted_bundle, tmp_path):
     files = ["--json", tmp_path / "report.json", "--html", tmp_path / "report.html"]
     status, output, log = command(

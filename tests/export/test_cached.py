@@ -13,6 +13,7 @@ from tiny_models import quick_recipe, write_tiny_checkpoint
 
 import edgespec
 from edgespec.errors import EdgespecError
+from edgespec.export.calibrate import calibration
 from edgespec.export.pipeline import export_bundle
 from edgespec.export.recipe import Recipe
 from edgespec.loading import Loading
@@ -23,6 +24,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("EDGESPEC_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(calibration, "_MAX_SAMPLES", 32)  # for speed
     return tmp_path / "cache"
 
 

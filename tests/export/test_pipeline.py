@@ -142,6 +142,7 @@ def test_nan_is_found_before_calibration(tiny_source, tmp_path, role, monkeypatc
 @pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_a_whole_bundle(tiny_source, few_prompts, tmp_path):
     command = [*EXPORT, tiny_source, "-o", tmp_path / "out", "--calibration", few_prompts]
+    command.append("--tables-from-calibration")  # or the built-in prompts are answered too
     started = time.monotonic()
     subprocess.run(command, check=True, capture_output=True)
     seconds, first = time.monotonic() - started, weights_hash(open_bundle(tmp_path / "out"))

@@ -188,6 +188,7 @@ def test_a_real_model_gains_tokens_and_changes_none(smol_bundle, sampling):
 
 
 @pytest.mark.parametrize("backend", ["onnx", "gguf"])
+@pytest.mark.slow
 def test_auto_does_not_speculate_where_it_could_change_a_token(tiny_source, backend):
     if backend == "gguf":
         pytest.importorskip("llama_cpp")

@@ -5,9 +5,10 @@ from contextlib import ExitStack, contextmanager
 
 import openai
 import pytest
-from tiny_models import CHAT_TEMPLATE, write_tiny_checkpoint
+from tiny_models import CHAT_TEMPLATE, quick_recipe, write_tiny_checkpoint
 
 import edgespec
+from edgespec.export.pipeline import export_bundle
 from edgespec.server import create_app
 from edgespec.server.hosting import Server, listen
 
@@ -18,14 +19,12 @@ TOOL_AWARE_TEMPLATE = (
 )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def model(tmp_path_factory):
     folder = write_tiny_checkpoint(tmp_path_factory.mktemp("served") / "tiny")
     (folder / "chat_template.jinja").write_text(TOOL_AWARE_TEMPLATE)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("EDGESPEC_CACHE", str(folder.parent / "cache"))
-        loaded = edgespec.load(folder, threads=1)
-    with loaded:
+    bundle = export_bundle(quick_recipe(folder), folder.parent / "bundle")
+    with edgespec.load(bundle.folder, threads=1) as loaded:
         yield loaded
 
 

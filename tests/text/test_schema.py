@@ -95,7 +95,7 @@ def test_it_is_refused_at_once(tiny, name):
 
 @pytest.mark.parametrize("name", KEPT)
 def test_every_answer_is_valid(tiny, name):
-    for seed in range(8):
+    for seed in range(1 if name == "many definitions" else 8):  # it takes a second to compile
         result = tiny.generate(
             "Hi", json_schema=KEPT[name], temperature=50, seed=seed, max_tokens=None
         )

@@ -16,6 +16,7 @@ def command(*arguments):
 
 
 @pytest.mark.parametrize("name", ["bench", "eval"])
+@pytest.mark.slow
 def test_both_reports_compare_the_settings(name, adapted, deep_source, drafted_bundle, tmp_path):
     question, setting = "Tell me about snow.", "skipdecode:speedup=1.4,horizon=30"
     (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": question}))

@@ -168,6 +168,7 @@ def test_what_a_bundle_lacks_is_named_with_the_remedy(tiny, deep_source, tmp_pat
         assert len(answer(model).tokens) == 40
 
 
+@pytest.mark.slow
 def test_a_damaged_bundle_with_adapters_runs_or_is_refused(adapted):
     counts = Counter(islice(outcomes(adapted.folder, seed=0), 300))
     assert min(counts["ran"], counts["refused"]) > 10
