@@ -1,6 +1,8 @@
 """One answer: its prefill, its rounds, and the text, stops, limits and timing around them."""
 
 import queue
+import threading
+import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,6 +25,8 @@ from edgespec.text.codec import TextCodec
 from edgespec.text.grammar import Grammar
 from edgespec.text.stream import TextStream
 
+_PATIENCE_SECONDS = 2.0  # with a stream that goes unread, while its place is needed
+
 
 @dataclass(eq=False)
 class Caller:
@@ -33,6 +37,15 @@ class Caller:
     asked_at: float = 0.0
     has_left: bool = False
     news: queue.SimpleQueue[None] = field(default_factory=queue.SimpleQueue)
+
+    def ask(self) -> None:
+        self.thread, self.asked_at = threading.get_ident(), time.monotonic()
+
+    def gives_way_to(self, other: "Caller") -> bool:
+        """A thread that asks for something else is not reading its earlier stream."""
+        if self.thread == other.thread:
+            return self is not other and other.asked_at >= self.asked_at
+        return other.asked_at - self.asked_at > _PATIENCE_SECONDS
 
 
 class Answer:
@@ -59,7 +72,8 @@ class Answer:
         self.read = 0  # of the chunks
         self.error: EdgespecError | None = None
         self.sequence: CachedSequence | None = None
-        self._text = self._replayed_text()
+        self._text = self._replayed_text()  # which refuses a bad stop at once
+        self._publishing = threading.RLock()
         self._planner: Planner | None = None
         self._prefill: deque[Sequence[int]] = deque()
         self._cached_tokens = self._kv_bytes = self._draft_passes = self._drafted = 0
@@ -83,11 +97,13 @@ class Answer:
         return len(self._prefill[0]) if self._prefill else 1
 
     def is_over(self) -> bool:
+        """Its caller may ask this while another thread takes a step."""
         if self.result or self.error or self.caller.has_left:
             return True
         if (full := self._end == len(self.prompt)) or self._settings.cancelled:
-            self._text = self._replayed_text()
-            self._finish("length" if full else "cancelled", self._chunk([], []))
+            with self._publishing:
+                last = Chunk("", [], [], None if self._settings.logprobs is None else [])
+                self._finish("length" if full else "cancelled", last, self._replayed_text())
         return self.result is not None
 
     def enter(self, sequence: CachedSequence) -> None:
@@ -145,7 +161,7 @@ class Answer:
             stopped = self._text.stopped or chunk.tokens[-1] in self._stop_tokens
             if stopped or len(self._history) == self._end:
                 self._kv_bytes = self.sequence.cache.kv_bytes
-                self._finish("stop" if stopped else "length", chunk)
+                self._finish("stop" if stopped else "length", chunk, self._text)
             else:
                 self._publish(chunk)
 
@@ -203,21 +219,23 @@ class Answer:
             logprobs = [_logprob(tokens[i], logits[i], top) for i in range(kept)]
         return Chunk(text, tokens[:kept], [i + 1 < len(tokens) for i in range(kept)], logprobs)
 
-    def _finish(self, reason: FinishReason, last: Chunk) -> None:
-        text, chunks = last.text + self._text.flush(), [*self.chunks, last]
+    def _finish(self, reason: FinishReason, last: Chunk, stream: TextStream) -> None:
+        text, chunks = last.text + stream.flush(), [*self.chunks, last]
         tokens = [token for chunk in chunks for token in chunk.tokens]
         logprobs = [each for chunk in chunks for each in chunk.logprobs or ()]
         result = Result(
             text="".join(chunk.text for chunk in self.chunks) + text,
             tokens=tokens,
-            finish_reason="stop" if self._text.stopped else reason,
+            finish_reason="stop" if stream.stopped else reason,
             stats=self._stats(len(tokens)),
             logprobs=None if last.logprobs is None else logprobs,
         )
         self._publish(Chunk(text, last.tokens, last.guessed, last.logprobs, result))
 
     def _publish(self, chunk: Chunk) -> None:
-        self.chunks.append(chunk)
+        with self._publishing:
+            if not self.result:
+                self.chunks.append(chunk)
         if self.caller.news.empty():
             self.caller.news.put(None)
 

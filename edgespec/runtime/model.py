@@ -143,12 +143,12 @@ class Model:
                 sequence.end_prompt()
             return logits
 
-        return self.scheduler.between_steps(run)
+        return self.scheduler.between_answers(run)
 
     def reset(self) -> None:
         """Forget the cached prompt, and all that the drafters learnt since loading."""
         self._check_open()
-        self.scheduler.between_steps(self.scheduler.forget)
+        self.scheduler.between_answers(self.scheduler.forget, self.scheduler.places)
 
     def close(self) -> None:
         """Free the memory. A `Model` is also a context manager."""

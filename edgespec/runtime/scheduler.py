@@ -19,8 +19,8 @@ from edgespec.runtime.speculate.speculation import Speculation
 
 Outcome = TypeVar("Outcome")
 
-_PATIENCE_SECONDS = 2.0  # with a stream that goes unread, while its place is needed
-_POLL_SECONDS = 0.005
+_POLL_SECONDS, _DRAINING_SECONDS = 0.005, 2.0
+_OUT_OF_MEMORY = "out of memory: try a shorter prompt, or kv=int4"
 
 
 class Scheduler:
@@ -43,6 +43,7 @@ class Scheduler:
         self._stepper = 0  # the thread that last held them
         self._interrupted = self.closed = False
         self._free = [free]
+        self._admits_from = 0.0  # a time, which is put off while someone waits for all to end
 
     def step(self) -> bool:
         """Each live answer proposes its tokens, one pass runs them all, and each accepts.
@@ -65,19 +66,66 @@ class Scheduler:
 
         for answer, segment in zip(answers, proposed, strict=True):
             answer.accept(next(logits) if segment else None, timing, started)
+            answer.caller.asked_at = time.monotonic()  # a step's own time is not idleness
         self._retire()
         return bool(answers)
 
     def advance(self, caller: Caller, answers: Sequence[Answer]) -> None:
         """Take a step, or wait a moment for the one that another thread is taking."""
-        caller.thread, caller.asked_at = threading.get_ident(), time.monotonic()
+        caller.ask()
         self._answers.update(dict.fromkeys(answers))
-        stepping_elsewhere = self._busy.locked() and self._stepper != caller.thread
-        if stepping_elsewhere or not self.between_steps(self.step):
+        is_ours = not self._busy.locked() or self._stepper == caller.thread
+        stepped = is_ours and self._exclusively(self._step_or_blame)
+        if not stepped and not any(answer.is_over() for answer in answers):
             with contextlib.suppress(queue.Empty):
                 caller.news.get(timeout=_POLL_SECONDS)
 
-    def between_steps(self, work: Callable[[], Outcome]) -> Outcome:
+    def between_answers(self, work: Callable[[], Outcome], places: int = 1) -> Outcome:
+        """Do the work once this many places are not held by answers that others are reading."""
+        caller, outcome = Caller(lead=0), list[Outcome]()
+
+        def attempt() -> None:
+            self._retire()
+            reading = [each for each in self._live() if not each.caller.gives_way_to(caller)]
+            if len(reading) <= self.places - places:
+                self._admits_from = 0.0
+                outcome.append(work())
+            else:  # longer than a step, which is how long the next attempt may have to wait
+                self._admits_from = time.monotonic() + _DRAINING_SECONDS
+
+        while True:
+            caller.ask()
+            self._exclusively(attempt)
+            if outcome:
+                return outcome[0]
+            time.sleep(_POLL_SECONDS)
+
+    def idle_sequence(self) -> CachedSequence:
+        """For work between answers. The next one finds what that leaves in its cache."""
+        self._retire()
+        if len(live := self._live()) == self.places:
+            self._evict(min(live, key=lambda answer: answer.caller.asked_at))
+        self._idle = self._idle or CachedSequence(self._target, self._control_tokens)
+        return self._idle
+
+    def forget(self) -> None:
+        """Answers that are under way run their tokens again, once their callers ask."""
+        for answer in list(self._answers):
+            self._evict(answer)
+        self._idle = None
+        self._speculation.reset()
+
+    def close(self) -> None:
+        """Others' answers end first. In a signal handler, the interrupted step frees the memory."""
+        with contextlib.suppress(UsageError):  # it is closed, or this thread is in mid-step
+            self.between_answers(lambda: setattr(self, "closed", True), self.places)
+        self.closed = True
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise UsageError("the model is closed")
+
+    def _exclusively(self, work: Callable[[], Outcome]) -> Outcome:
         with self._gate:
             if self._busy.locked():
                 raise UsageError("this thread is already running the model")
@@ -92,38 +140,26 @@ class Scheduler:
                     self._interrupted = False
                     return outcome
             except MemoryError as error:
-                raise EdgespecError("out of memory: try a shorter prompt, or kv=int4") from error
+                raise EdgespecError(_OUT_OF_MEMORY) from error
             finally:
-                if self.closed:
-                    self.close()
+                if self.closed and self._free:
+                    free = self._free.pop()
+                    self.forget()
+                    free()
 
-    def idle_sequence(self) -> CachedSequence:
-        """For work between steps. The next answer finds what that leaves in its cache."""
-        self._retire()
-        if len(live := self._live()) == self.places:
-            self._evict(live[0])
-        self._idle = self._idle or CachedSequence(self._target, self._control_tokens)
-        return self._idle
-
-    def forget(self) -> None:
-        """Answers that are under way run their tokens again, once their callers ask."""
-        for answer in list(self._answers):
-            self._evict(answer)
-        self._idle = None
-        self._speculation.reset()
-
-    def close(self) -> None:
-        """From a signal handler, the step that it interrupted frees the memory."""
-        self.closed = True
-        with self._gate:
-            if self._free and not self._busy.locked():
-                free = self._free.pop()
-                self.forget()
-                free()
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise UsageError("the model is closed")
+    def _step_or_blame(self) -> bool:
+        """A pass that fails is the longest answer's error. The others run their tokens again."""
+        try:
+            return self.step()
+        except (EdgespecError, MemoryError) as error:
+            if isinstance(error, UsageError) or not (live := self._live()):
+                raise
+            longest = max(live, key=lambda answer: len(answer.prompt) + len(answer.chunks))
+            longest.error = (
+                EdgespecError(_OUT_OF_MEMORY) if isinstance(error, MemoryError) else error
+            )
+            self.forget()
+            return True
 
     def _live(self) -> list[Answer]:
         return [answer for answer in list(self._answers) if answer.sequence]
@@ -140,11 +176,13 @@ class Scheduler:
     def _admit(self) -> None:
         """One prefill at a time, so that each prompt can share the pages of those before it."""
         waiting = [each for each in list(self._answers) if not each.sequence and each.is_wanted]
-        if not waiting or any(each.is_prefilling for each in self._live()):
+        if not waiting or time.monotonic() < self._admits_from:
+            return
+        if any(each.is_prefilling for each in self._live()):
             return
         for answer in waiting:
             if len(live := self._live()) == self.places:
-                unread = (each for each in live if _gives_way(each.caller, answer.caller))
+                unread = (each for each in live if each.caller.gives_way_to(answer.caller))
                 if not (oldest := next(unread, None)):
                     continue
                 self._evict(oldest)
@@ -155,10 +193,3 @@ class Scheduler:
         others = [answer.sequence for answer in self._live() if answer.sequence]
         best = max([idle, *others], key=lambda sequence: sequence.shared_length(prompt))
         return idle if best is idle else best.fork()
-
-
-def _gives_way(holder: Caller, newcomer: Caller) -> bool:
-    """A thread that asks for another answer is not reading its earlier stream."""
-    if holder.thread == newcomer.thread:
-        return holder is not newcomer and newcomer.asked_at >= holder.asked_at
-    return newcomer.asked_at - holder.asked_at > _PATIENCE_SECONDS

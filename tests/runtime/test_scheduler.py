@@ -1,13 +1,13 @@
 """Answers that run together are those that would run alone."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from scripted import make_speculation_cheap
 
 import edgespec
-from edgespec.runtime import scheduler
 from edgespec.text.grammar import Grammar
 
 PROMPTS = [f"Story {number}: " + "and then " * number for number in range(11)]
@@ -112,7 +112,7 @@ def test_threads_get_their_own_answers(drafted_bundle, backend):
 def test_streams_read_in_turns_or_dropped_do_not_disturb_each_other(
     drafted_bundle, monkeypatch, backend
 ):
-    monkeypatch.setattr(scheduler, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("edgespec.runtime.answer._PATIENCE_SECONDS", 0.05)
     settings = {"max_tokens": 12, "speculate": "off", "temperature": 1, "seed": 1}
     with edgespec.load(drafted_bundle, backend=backend) as model, ThreadPoolExecutor(1) as pool:
         expected = [outcome(model.generate(prompt, **settings)) for prompt in PROMPTS]
@@ -175,3 +175,64 @@ def test_finished_answers_give_their_pages_back(tiny):
     assert one <= tiny.target.pages.bytes_in_use < 2 * one
     tiny.reset()
     assert tiny.target.pages.bytes_in_use == 0
+
+
+def slowed(model, monkeypatch, seconds):
+    run = model.target.run
+    monkeypatch.setattr(model.target, "run", lambda batch: time.sleep(seconds) or run(batch))
+    return watch_passes(model, monkeypatch)
+
+
+@ON_BOTH
+@pytest.mark.parametrize("call", ["reset", "logits", "close"])
+def test_other_calls_leave_a_running_answer_alone(drafted_bundle, monkeypatch, backend, call):
+    with edgespec.load(drafted_bundle, backend=backend) as model, ThreadPoolExecutor(1) as pool:
+        passes = slowed(model, monkeypatch, 0.01)
+        answer = pool.submit(model.generate, [9] * 300, raw=True, max_tokens=9, speculate="off")
+        while not passes:
+            time.sleep(0.001)
+        while not answer.done():
+            model.logits([5, 6]) if call == "logits" else getattr(model, call)()
+            time.sleep(0.001)
+        assert len(answer.result().tokens) == 9
+        assert sum(rows for (rows,) in passes if rows != 2) == 300 + 8
+
+
+def test_a_slow_pass_does_not_cost_a_stream_its_place(drafted_bundle, monkeypatch):
+    def read(prompt):
+        for _ in model.stream(prompt, raw=True, max_tokens=3):
+            time.sleep(0.02)
+
+    monkeypatch.setattr("edgespec.runtime.answer._PATIENCE_SECONDS", 0.3)
+    with edgespec.load(drafted_bundle, backend="onnx") as model, ThreadPoolExecutor(2) as pool:
+        passes = slowed(model, monkeypatch, 0.35)
+        list(pool.map(read, ([5] * 40, [6] * 40)))
+    assert passes == [[40], [1], [1]] * 2
+
+
+def test_running_out_of_memory_is_the_longest_answers_error(tiny, monkeypatch):
+    expected, run = tiny.generate("Hi", max_tokens=30).tokens, tiny.target.run
+    long = tiny.stream([9] * 400, raw=True, speculate="off")
+    next(long)
+
+    def cramped(batch):
+        if any(segment.cache.length > 300 for segment in batch):
+            raise MemoryError
+        return run(batch)
+
+    monkeypatch.setattr(tiny.target, "run", cramped)
+    assert tiny.generate("Hi", max_tokens=30).tokens == expected
+    with pytest.raises(edgespec.EdgespecError, match="out of memory"):
+        list(long)
+
+
+def test_an_answer_can_be_cancelled_while_another_thread_holds_the_model(tiny):
+    holding, cancel = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        done = threading.Event()
+        held = pool.submit(tiny.scheduler.between_answers, lambda: holding.set() or done.wait(20))
+        holding.wait()
+        threading.Timer(0.02, cancel.set).start()
+        assert tiny.generate("Hi", cancel=cancel).finish_reason == "cancelled"
+        done.set()
+        assert held.result()
