@@ -2,13 +2,17 @@
 cmake_minimum_required(VERSION 3.18...4.0)
 project(edgespec_core LANGUAGES CXX)
 option(EDGESPEC_EMULATE_X86 "Build the x86 kernel sets from SIMDe's portable intrinsics" OFF)
+option(EDGESPEC_QUICK_BUILD "Optimise little and unroll nothing, for tests" OFF)
 option(EDGESPEC_FUZZ "Build the fuzzer, and everything under sanitizers (needs Clang)" OFF)
 
 if(EDGESPEC_FUZZ)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   add_compile_options(${sanitizers} -fsanitize=fuzzer-no-link)
   add_link_options(${sanitizers})
-  add_compile_definitions(EDGESPEC_SANITIZED)
+  add_compile_definitions(EDGESPEC_NO_UNROLL)
+elseif(EDGESPEC_QUICK_BUILD)
+  add_compile_options(-O1)
+  add_compile_definitions(EDGESPEC_NO_UNROLL)
 endif()
 
 include(CheckCXXCompilerFlag)
@@ -45,7 +49,7 @@ endfunction()
 
 if(EDGESPEC_EMULATE_X86)
   target_compile_definitions(edgespec_core PRIVATE EDGESPEC_EMULATE_X86)
-  target_compile_options(edgespec_core PRIVATE -O1 -Wno-psabi)  # SIMDe is slow to optimise
+  target_compile_options(edgespec_core PRIVATE -Wno-psabi)
 endif()
 # The compiler knows its target. CMAKE_SYSTEM_PROCESSOR names the host in macOS cross builds.
 check_cxx_symbol_exists(__x86_64__ cstddef TARGETS_X86)

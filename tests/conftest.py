@@ -1,7 +1,10 @@
 """Bundles that many tests share, and a cache of their own."""
 
+import os
+
 import own_cores  # noqa: F401 - before numpy counts the cores
 import pytest
+from filelock import FileLock
 from tiny_models import FEW_PROMPTS, quick_recipe, write_tiny_checkpoint
 
 import edgespec
@@ -47,6 +50,14 @@ def tiny(drafted_bundle):
 
 
 @pytest.fixture(scope="session")
-def smol_bundle(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bundles") / "smol"
-    return export_bundle(quick_recipe(SMOL), folder).folder
+def shared_folder(tmp_path_factory):
+    """One for all of `pytest -n`'s workers, for what is slow to make."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def smol_bundle(shared_folder):
+    folder = shared_folder / "smol"
+    with FileLock(folder.with_suffix(".lock")):
+        return folder if folder.exists() else export_bundle(quick_recipe(SMOL), folder).folder

@@ -14,7 +14,7 @@ cd "$work"
 cmake -S "$root/native" -B core -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DEDGESPEC_FUZZ=ON \
   -DCMAKE_CXX_FLAGS=-O1 >/dev/null
 cmake -S "$root" -B extension -G Ninja -DCMAKE_CXX_COMPILER=clang++ \
-  -DCMAKE_CXX_FLAGS="-O1 -DEDGESPEC_SANITIZED $sanitizers -shared-libasan" \
+  -DCMAKE_CXX_FLAGS="-O1 -DEDGESPEC_NO_UNROLL $sanitizers -shared-libasan" \
   -Dnanobind_DIR="$(python -m nanobind --cmake_dir)" >/dev/null
 cmake --build core --target fuzz_decoder
 cmake --build extension

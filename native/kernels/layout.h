@@ -9,8 +9,8 @@
 #include "kernels.h"
 
 #define EDGESPEC_INLINE static inline __attribute__((always_inline))
-#if defined(EDGESPEC_SANITIZED)
-#define EDGESPEC_UNROLL  // with a check on every access, unrolled kernels take minutes to compile
+#if defined(EDGESPEC_NO_UNROLL)
+#define EDGESPEC_UNROLL  // sanitized or emulated, unrolled kernels take minutes to compile
 #elif defined(__clang__)
 #define EDGESPEC_UNROLL _Pragma("unroll")
 #else

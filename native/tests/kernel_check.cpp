@@ -258,11 +258,12 @@ class Trial {
 };
 
 // Under emulation, one count of threads is enough: they share their work alike on any CPU.
-int check_all(bool all_thread_counts) {
+int check_all(bool all_thread_counts, const char* only_model) {
   const std::vector<const Kernels*> sets = supported_kernels();
   uint64_t hash = 0xcbf29ce484222325;
   int failures = 0;
   for (const CheckModel& model : check_models()) {
+    if (only_model && std::strcmp(only_model, model.name) != 0) continue;
     Reference reference(model);
     for (const Kernels* set : sets) {
       for (int threads = 1; threads <= 3; ++threads) {
@@ -287,6 +288,7 @@ int check_all(bool all_thread_counts) {
 }  // namespace
 }  // namespace edgespec
 
+// Usage: kernel_check [--emulated [MODEL]]
 int main(int count, char** arguments) {
-  return edgespec::check_all(count < 2 || std::strcmp(arguments[1], "--emulated") != 0);
+  return edgespec::check_all(count < 2, count > 2 ? arguments[2] : nullptr);
 }

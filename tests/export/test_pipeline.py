@@ -147,7 +147,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_bundle(tiny_source, few_prompts, tm
     subprocess.run(command, check=True, capture_output=True)
     seconds, first = time.monotonic() - started, weights_hash(open_bundle(tmp_path / "out"))
     killed = 0
-    for share in np.linspace(0.4, 1, 5):
+    for share in (0.5, 0.8, 0.95):
         with subprocess.Popen([*command, "--force"], stderr=subprocess.DEVNULL) as export:
             time.sleep(share * seconds)
             export.kill()

@@ -1,6 +1,5 @@
 """Builds of the C++ core, and runs of its kernel check."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -26,15 +25,12 @@ def run(*command: str | Path) -> str:
 
 
 @pytest.fixture(scope="session")
-def build(tmp_path_factory):
+def build(shared_folder):
     def build_check(compiler: str, *options: str, needs=(), target="kernel_check") -> Path:
         for tool in ("cmake", "ninja", compiler, *needs):
             if not shutil.which(tool):
                 pytest.skip(f"{tool} is not installed")
-        # Workers share their builds.
-        root = tmp_path_factory.getbasetemp()
-        root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
-        folder = root / re.sub(r"\W", "", f"{compiler}{options}{target}")
+        folder = shared_folder / re.sub(r"\W", "", f"{compiler}{options}{target}")
         settings = ["-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_CXX_COMPILER={compiler}", *options]
         with FileLock(folder.with_suffix(".lock")):
             run("cmake", "-S", NATIVE, "-B", folder, "-G", "Ninja", *settings)

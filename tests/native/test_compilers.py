@@ -15,7 +15,7 @@ def test_mingw_builds_a_windows_program(build):
     program = build(
         "x86_64-w64-mingw32-g++-posix",
         "-DCMAKE_SYSTEM_NAME=Windows",
-        "-DCMAKE_CXX_FLAGS_RELEASE=-O0",
+        "-DEDGESPEC_QUICK_BUILD=ON",
     )
     assert program.with_suffix(".exe").read_bytes().startswith(b"MZ")
 

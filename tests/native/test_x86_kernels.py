@@ -25,6 +25,8 @@ def test_the_sets_that_this_cpu_has_all_ran(host):
 def test_emulated_sets_give_the_same_bits(build, check, host):
     if not Path("/usr/include/simde").is_dir():
         pytest.skip("libsimde-dev is not installed")
-    emulated = check(build("c++", "-DEDGESPEC_EMULATE_X86=ON"), "--emulated")
+    emulated = check(
+        build("c++", "-DEDGESPEC_EMULATE_X86=ON", "-DEDGESPEC_QUICK_BUILD=ON"), "--emulated"
+    )
     assert emulated.sets == list(NEEDED_FLAGS)
     assert emulated.digest == host.digest
