@@ -71,7 +71,9 @@ class Model:
         values: NDArray[np.uint8],
         scales: NDArray[np.uint16],
         /,
-    ) -> None: ...
+    ) -> bool:
+        """False if any is not finite."""
+    def embeddings(self, tokens: Items[int], out: NDArray[np.float32], /) -> None: ...
     def trim_head(self, tokens: Items[int], /) -> None: ...
 
 class PagePool:

@@ -21,7 +21,7 @@ find_package(Threads REQUIRED)
 add_library(edgespec_core STATIC
   cache/layer_cache.cpp cache/page_store.cpp cache/pages.cpp cache/sequence.cpp
   layers/attention.cpp layers/dense.cpp layers/early_exit.cpp
-  model/matrix.cpp model/model.cpp model/shape.cpp model/weights.cpp
+  model/format.cpp model/matrix.cpp model/model.cpp model/shape.cpp model/weights.cpp
   dispatch.cpp forward.cpp memory.cpp pass.cpp pool.cpp kernels/scalar.cpp)
 set_target_properties(edgespec_core PROPERTIES
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

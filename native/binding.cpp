@@ -113,9 +113,17 @@ void bind_model(nb::module_& module) {
            [](Model& self, Pool& pool, Name name, int first_row, Array<const uint8_t, 1> values,
               Array<const uint16_t, 1> scales) {
              const Turn turn(pool);
-             self.weights.set_rows(pool, name, first_row, values.data(), values.size(),
-                                   scales.data(), scales.size());
+             return self.weights.set_rows(pool, name, first_row, values.data(), values.size(),
+                                          scales.data(), scales.size());
            })
+      .def("embeddings",
+           [](const Model& self, Tokens tokens, Array<float, 2> out) {
+             self.check_tokens(tokens);
+             require(out.shape(0) == tokens.size() && out.shape(1) == size_t(self.shape.hidden),
+                     "an array has the wrong shape");
+             for (size_t i = 0; i < tokens.size(); ++i) self.embedding.read_row(tokens[i], &out(i, 0));
+           },
+           nb::arg(), nb::arg().noconvert())
       .def("trim_head", &Model::trim_head);
 }
 

@@ -33,7 +33,7 @@ Activations Pass::prepare(const float* x, int columns, const float* norm) {
 
 void Pass::hand_on(const float* out, int panel, Tile tile, const Activations& next,
                    const Matrix& reader) const {
-  if (reader.format->input == WeightFormat::kInt8)
+  if (reader.format->grid().bits)
     return kernels.quantize(out, tile.rows, next.blocks_of(tile) + panel * tile.rows, 1);
   float* values = next.values + size_t(tile.first) * next.columns;
   copy_out(out, tile.rows, kPanel, values + panel * kPanel, next.columns);

@@ -67,7 +67,7 @@ class Pass {
   }
   void multiply(const Matrix& matrix, int panel, const Activations& input, Tile tile,
                 float* out) const {
-    kernels.multiply({matrix.panels[panel], matrix.format->bits, input.columns / kBlock, tile.rows,
+    kernels.multiply({matrix.panels[panel], matrix.format->packing, input.columns / kBlock, tile.rows,
                       input.blocks_of(tile), input.values + size_t(tile.first) * input.columns, out});
   }
   // A panel's output is exactly one block of the next input, so it is rounded on the spot.

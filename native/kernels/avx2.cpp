@@ -1,26 +1,56 @@
+// AVX2 has no dot product, so a channel's sum is kept as two 16-bit halves, and widened once a group.
+// On the way they may wrap: centred on their zero, every type's halves end within 16 bits.
 #include "lanes_avx2.h"
+// These build on the lanes.
+#include "activations.h"
+#include "unpack.h"
+// And this on those.
+#include "product_winograd.h"
 
 namespace edgespec {
 namespace {
 
-template <int Bits> struct Dot {
-  EDGESPEC_INLINE __m256i start(const ActivationBlock&) { return _mm256_setzero_si256(); }
-
-  EDGESPEC_INLINE __m256i add(__m256i sum, __m256i weights, __m256i x) {
-    // At 4 bits a block's products fit 16 bits, so they are widened once.
-    if constexpr (Bits == 4) return _mm256_add_epi16(sum, _mm256_maddubs_epi16(weights, x));
-    // Unsigned weights would saturate 16 bits; magnitudes up to 128 do not.
-    const __m256i w = _mm256_xor_si256(weights, _mm256_set1_epi8(-128));
-    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
-    return _mm256_add_epi32(sum, widened(pairs));
+struct NarrowStarts {
+  EDGESPEC_INLINE void set(ActivationBlock& block, const Lanes* sums) {
+    int first[2], second[2];  // of the first two inputs of each step, and of the other two
+    for (int half : {0, 1}) {
+      const Lanes steps = sums[half] + swapped<4>(sums[half]), pairs = steps + swapped<1>(steps);
+      first[half] = int(pairs[0]), second[half] = int(pairs[2]);
+    }
+    const auto start = [](int zero, int a, int b) {
+      return int32_t(uint16_t(-zero * a) | uint32_t(-zero * b) << 16);
+    };
+    for (int zero : {8, 16})
+      block.starts[start_of(zero, 0)] = start(zero, first[0] + first[1], second[0] + second[1]);
+    for (int half : {0, 1}) block.starts[start_of(32, half)] = start(32, first[half], second[half]);
+    block.starts[start_of(128, 0)] =
+        -128 * (first[0] + first[1] + second[0] + second[1]) - own_products(block);
   }
+};
 
-  EDGESPEC_INLINE __m256i finish(__m256i sum, const ActivationBlock& input) {
-    if constexpr (Bits == 8) return _mm256_add_epi32(sum, _mm256_set1_epi32(kSumOrigin));
-    return _mm256_add_epi32(widened(sum), _mm256_set1_epi32(input.start));
+template <Packing P> struct Dot {
+  static constexpr bool kSplits = kGrid<P>.zero == 128;  // whole bytes would saturate a pair's sum
+  static constexpr int kZero = kSplits ? 8 : kGrid<P>.zero;
+
+  EDGESPEC_INLINE void start(const ActivationBlock& input, int group, __m256i* sums) {
+    sums[1] = kZero ? broadcast(input.starts + start_of(kZero, group)) : _mm256_setzero_si256();
+    sums[0] = kSplits ? _mm256_setzero_si256() : sums[1];
   }
-
-  EDGESPEC_INLINE __m256i widened(__m256i x) { return _mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
+  EDGESPEC_INLINE __m256i add(__m256i sum, __m256i levels, __m256i x) {
+    using Shorts = uint16_t __attribute__((vector_size(32)));
+    return __m256i(Shorts(sum) + Shorts(_mm256_maddubs_epi16(levels, x)));
+  }
+  EDGESPEC_INLINE Lanes value(const __m256i* sums, int side) {
+    const auto widened = Words(_mm256_madd_epi16(sums[side], _mm256_set1_epi16(1)));
+    if constexpr (!kSplits) return to_lanes(widened);
+    return to_lanes(widened + Words(_mm256_madd_epi16(sums[1], _mm256_set1_epi16(16))));
+  }
+  EDGESPEC_INLINE void multiply_many(const uint8_t* block, const Scales& scales,
+                                     const ActivationBlock* input, int rows, float* out) {
+    WidenedBlock widened;
+    widen_block<P>(block, widened);
+    multiply_widened(widened, scales, input, rows, out);
+  }
 };
 
 }  // namespace
@@ -31,5 +61,5 @@ template <int Bits> struct Dot {
 #include "kernel_set.h"
 
 namespace edgespec {
-extern const Kernels kAvx2 = kernel_set("avx2");
+extern const Kernels kAvx2 = kernel_set<NarrowStarts>("avx2");
 }

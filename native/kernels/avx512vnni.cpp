@@ -1,70 +1,77 @@
 #include "lanes_avx512.h"
+// These build on the lanes.
+#include "activations.h"
+#include "unpack.h"
 
 namespace edgespec {
 namespace {
 
-struct Unpacked {
-  __m512i weights[2][8];  // [tile][four inputs]
-  Lanes scales[2];
+// One group of a block, for the panel's two halves.
+template <Packing P> struct Unpacked {
+  __m512i levels[2][kGrid<P>.group / 4];
+  Lanes scales[2], offsets[2];
   Lanes excess[2];  // -kRounder * scales, which is exact
 };
 
-template <int Bits, int Rows>
-EDGESPEC_INLINE void multiply_rows(const Unpacked& block, const ActivationBlock* input,
+template <Packing P, int Rows>
+EDGESPEC_INLINE void multiply_rows(const Unpacked<P>& weights, int group, const ActivationBlock* input,
                                    float* out) {
+  constexpr Grid grid = kGrid<P>;
   __m512i sums[Rows][2];
   EDGESPEC_UNROLL
   for (int r = 0; r < Rows; ++r)
-    sums[r][0] = sums[r][1] = _mm512_set1_epi32(unsigned_start<Bits>(input[r]));
+    sums[r][0] = sums[r][1] = _mm512_set1_epi32(input[r].starts[start_of(grid.zero, group)]);
   EDGESPEC_UNROLL
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < grid.group / 4; ++i) {
     EDGESPEC_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const __m512i x = _mm512_set1_epi32(read_as<int32_t>(input[r].values + 4 * i));
-      sums[r][0] = _mm512_dpbusd_epi32(sums[r][0], block.weights[0][i], x);
-      sums[r][1] = _mm512_dpbusd_epi32(sums[r][1], block.weights[1][i], x);
+      const __m512i x = _mm512_set1_epi32(read_as<int32_t>(input[r].values + group * grid.group + 4 * i));
+      sums[r][0] = _mm512_dpbusd_epi32(sums[r][0], weights.levels[0][i], x);
+      sums[r][1] = _mm512_dpbusd_epi32(sums[r][1], weights.levels[1][i], x);
     }
   }
   EDGESPEC_UNROLL
   for (int r = 0; r < Rows; ++r) {
     EDGESPEC_UNROLL
-    for (int tile = 0; tile < 2; ++tile) {
-      float* total = out + r * kPanel + tile * kLanes;
-      const Lanes sum = _mm512_castsi512_ps(sums[r][tile]);
-      const Lanes scaled = fused(sum, block.scales[tile], block.excess[tile]);
-      store(total, fused(scaled, splat(input[r].scale), load(total)));
+    for (int side = 0; side < 2; ++side) {
+      float* at = out + r * kPanel + side * kLanes;
+      const Lanes sum = _mm512_castsi512_ps(sums[r][side]);
+      const Lanes scaled = fused(sum, weights.scales[side], weights.excess[side]);
+      Lanes total = fused(scaled, splat(input[r].scale), load(at));
+      if constexpr (grid.offsets) total = fused(weights.offsets[side], splat(input[r].sum), total);
+      store(at, total);
     }
   }
 }
 
-template <int Bits>
-EDGESPEC_INLINE void multiply_block(const uint8_t* packed, const ActivationBlock* input, int rows,
-                                    float* out) {
-  Unpacked block;
+template <Packing P>
+EDGESPEC_INLINE void multiply_group(const uint8_t* block, int group, const Scales& scales,
+                                    const ActivationBlock* input, int rows, float* out) {
+  constexpr int kGroupSteps = kGrid<P>.group / 4;
+  Unpacked<P> weights;
   EDGESPEC_UNROLL
-  for (int tile = 0; tile < 2; ++tile) {
-    block.scales[tile] = load_half(packed + tile * 2 * kLanes);
-    block.excess[tile] = block.scales[tile] * splat(-kRounder);
+  for (int side = 0; side < 2; ++side) {
+    weights.scales[side] = load(scales.scale[group] + side * kLanes);
+    weights.excess[side] = weights.scales[side] * splat(-kRounder);
+    if constexpr (kGrid<P>.offsets) weights.offsets[side] = load(scales.offset + side * kLanes);
     EDGESPEC_UNROLL
-    for (int i = 0; i < Bits; ++i) {
-      const __m512i line = _mm512_load_si512(packed + kScaleBytes + (tile * Bits + i) * kLine);
-      if constexpr (Bits == 8) {
-        block.weights[tile][i] = line;
-      } else {
-        const __m512i nibble = _mm512_set1_epi8(15);
-        block.weights[tile][2 * i] = _mm512_and_si512(line, nibble);
-        block.weights[tile][2 * i + 1] = _mm512_and_si512(_mm512_srli_epi32(line, 4), nibble);
-      }
-    }
+    for (int i = 0; i < kGroupSteps; ++i)
+      weights.levels[side][i] = __m512i(levels_at<P>(block, side * kLanes, group * kGroupSteps + i));
   }
-  int row = 0;
-  for (; row + 4 <= rows; row += 4) multiply_rows<Bits, 4>(block, input + row, out + row * kPanel);
-  input += row, out += row * kPanel;
-  switch (rows % 4) {
-    case 1: return multiply_rows<Bits, 1>(block, input, out);
-    case 2: return multiply_rows<Bits, 2>(block, input, out);
-    case 3: return multiply_rows<Bits, 3>(block, input, out);
+  for (; rows >= 4; rows -= 4, input += 4, out += 4 * kPanel)
+    multiply_rows<P, 4>(weights, group, input, out);
+  switch (rows) {
+    case 1: return multiply_rows<P, 1>(weights, group, input, out);
+    case 2: return multiply_rows<P, 2>(weights, group, input, out);
+    case 3: return multiply_rows<P, 3>(weights, group, input, out);
   }
+}
+
+template <Packing P>
+EDGESPEC_INLINE void multiply_block(const uint8_t* block, const Scales& scales,
+                                    const ActivationBlock* input, int rows, float* out) {
+  multiply_group<P>(block, 0, scales, input, rows, out);
+  if constexpr (kGrid<P>.group < kBlock) multiply_group<P>(block, 1, scales, input, rows, out);
 }
 
 }  // namespace

@@ -86,22 +86,6 @@ EDGESPEC_INLINE Lanes to_int8_grid(Lanes x) {
   return rounded(minimum(maximum(x, splat(-127)), splat(127)));
 }
 
-void quantize(const float* x, int blocks, ActivationBlock* out, size_t stride) {
-  for (int b = 0; b < blocks; ++b, x += kBlock, out += stride) {
-    const float largest = greatest(largest_magnitude(x, kBlock), 1e-20f);
-    const Lanes factor = splat(127.0f / largest);
-    Lanes sum = splat(0);
-    EDGESPEC_UNROLL
-    for (int i = 0; i < kBlock; i += kLanes) {
-      const Lanes whole = to_int8_grid(load(x + i) * factor);
-      store_int8(out->values + i, whole);
-      sum = sum + whole;
-    }
-    out->scale = largest * (1.0f / 127);
-    out->start = kSumOrigin - 8 * int32_t(lane_sum(sum));
-  }
-}
-
 void gate(const float* gates, const float* up, bool gelu, float* out) {
   for (int i = 0; i < kPanel; i += kLanes) {
     // Both activations are x * sigmoid(z).

@@ -1,12 +1,16 @@
 // Builds a kernel set from a lanes_*.h and an integer product.
 //
-// The including file defines `template <int Bits> void multiply_block(block, input, rows, out)`,
-// which does out[row][channel] = fma(integer sum * weight scale, input scale, out[row][channel]).
+// The including file defines `template <Packing P> multiply_block(block, scales, input, rows, out)`.
+// For each group in turn, it does
+//   out[row][channel] = fma(integer sum * weight scale, input scale, out[row][channel]),
+// and then, where there are offsets,
+//   out[row][channel] = fma(offset, input sum, out[row][channel]).
 #pragma once
 
-#include "elementwise.h"
+#include "activations.h"
 #include "prefetch.h"
-// These build on elementwise.h.
+#include "unpack.h"
+// These build on the others.
 #include "attention.h"
 #include "cache_codec.h"
 #include "top.h"
@@ -14,20 +18,43 @@
 namespace edgespec {
 namespace {
 
-// Sums stay in memory, so one sweep over the weights serves any number of rows.
-template <int Bits> void multiply_integers(const Product& job) {
+// Calls multiply(block, scales, input) for each block of the panel.
+template <Packing P, class Multiply>
+EDGESPEC_INLINE void each_block(const Product& job, const Multiply& multiply) {
+  constexpr Grid grid = kGrid<P>;
+  constexpr size_t kShare = unit_bytes(grid) / grid.blocks;
   const int rows = job.rows;
-  const uint8_t* block = job.panel;
+  const uint8_t* unit = job.panel;
   const ActivationBlock* input = job.quantized;
-  float* out = job.out;
-  for (int b = job.blocks; b > 0; --b, block += block_bytes(Bits), input += rows) {
-    prefetch<block_bytes(Bits)>(block);
-    multiply_block<Bits>(block, input, rows, out);
+  for (int left = job.blocks; left > 0; left -= grid.blocks, unit += unit_bytes(grid)) {
+    Scales scales[grid.blocks];
+    for (int channel = 0; channel < kPanel; channel += kLanes) {
+      unpack_scales<P>(unit, channel, scales);
+      for (int b = 0; grid.offsets && grid.zero && b < grid.blocks; ++b) {
+        float* offset = scales[b].offset + channel;
+        store(offset, fused(load(scales[b].scale[0] + channel), splat(grid.zero), load(offset)));
+      }
+    }
+    EDGESPEC_ROLLED
+    for (int b = 0; b < grid.blocks; ++b, input += rows) {
+      prefetch<kShare>(unit + b * kShare);
+      multiply(unit + block_at(grid, b), scales[b], input);
+    }
   }
 }
 
-template <int Rows = kQueryTile>
-void multiply_halves(const uint8_t* block, const float* x, size_t stride, int rows, float* out) {
+// Sums stay in memory, so one sweep over the weights serves any number of rows.
+template <Packing P> __attribute__((noinline)) void multiply_integers(const Product& job) {
+  const int rows = job.rows;
+  float* const out = job.out;
+  each_block<P>(job, [=](const uint8_t* block, const Scales& scales, const ActivationBlock* input)
+                         __attribute__((always_inline)) {
+    multiply_block<P>(block, scales, input, rows, out);
+  });
+}
+
+template <Packing P, int Rows = kQueryTile>
+void multiply_floats(const uint8_t* block, const float* x, size_t stride, int rows, float* out) {
   constexpr int kRegisters = least(kSpan, kPanel / kLanes);
   for (; rows >= Rows; rows -= Rows, x += Rows * stride, out += Rows * kPanel) {
     for (int start = 0; start < kPanel; start += kRegisters * kLanes) {
@@ -35,7 +62,7 @@ void multiply_halves(const uint8_t* block, const float* x, size_t stride, int ro
       for (int k = 0; k < kBlock; ++k) {
         EDGESPEC_UNROLL
         for (int i = 0; i < kRegisters; ++i) {
-          const Lanes weights = load_half(block + 2 * (k * kPanel + start + i * kLanes));
+          const Lanes weights = floats_at<P>(block, start + i * kLanes, k);
           EDGESPEC_UNROLL
           for (int r = 0; r < Rows; ++r)
             sums[r][i] = fused(splat(x[r * stride + k]), weights, sums[r][i]);
@@ -52,18 +79,24 @@ void multiply_halves(const uint8_t* block, const float* x, size_t stride, int ro
     }
   }
   if constexpr (Rows > 1)
-    if (rows > 0) multiply_halves<Rows - 1>(block, x, stride, rows, out);
+    if (rows > 0) multiply_floats<P, Rows - 1>(block, x, stride, rows, out);
 }
 
 void multiply(const Product& job) {
   std::memset(job.out, 0, sizeof(float) * job.rows * kPanel);
-  if (job.bits == 4) return multiply_integers<4>(job);
-  if (job.bits == 8) return multiply_integers<8>(job);
-  for (int b = 0; b < job.blocks; ++b) {
-    const uint8_t* block = job.panel + b * block_bytes(16);
-    prefetch<block_bytes(16)>(block);
-    multiply_halves(block, job.values + b * kBlock, size_t(job.blocks) * kBlock, job.rows, job.out);
-  }
+  with_packing(job.packing, [&](auto tag) {
+    constexpr Packing P = decltype(tag)::value;
+    if constexpr (kGrid<P>.bits) {
+      multiply_integers<P>(job);
+    } else {
+      for (int b = 0; b < job.blocks; ++b) {
+        const uint8_t* block = job.panel + b * unit_bytes(kGrid<P>);
+        prefetch<unit_bytes(kGrid<P>)>(block);
+        multiply_floats<P>(block, job.values + b * kBlock, size_t(job.blocks) * kBlock, job.rows,
+                           job.out);
+      }
+    }
+  });
 }
 
 float read(const uint8_t* bytes, size_t n) {
@@ -78,9 +111,9 @@ float read(const uint8_t* bytes, size_t n) {
   return lane_max(largest);
 }
 
-constexpr Kernels kernel_set(const char* name) {
-  return {name, multiply, attend,   quantize,  inverse_rms, normalize, gate,
-          softcap, rope,  hadamard, store_key, store_value, top,       read};
+template <class Starts = WideStarts> constexpr Kernels kernel_set(const char* name) {
+  return {name,    multiply, attend,   quantize<Starts>, inverse_rms, normalize, gate,
+          softcap, rope,     hadamard, store_key,        store_value, top,       read};
 }
 
 }  // namespace

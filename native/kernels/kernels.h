@@ -18,24 +18,29 @@ constexpr int kMaxTop = 32;
 constexpr int32_t kSumOrigin = 0x4b400000;
 constexpr float kRounder = 12582912.0f;  // adding it leaves no room for a fraction
 
-struct ActivationBlock {
+struct alignas(64) ActivationBlock {
   int8_t values[kBlock];
   float scale;
-  int32_t start;  // kSumOrigin - 8 * sum(values), which undoes the zero point of 4-bit weights
+  float sum;          // of the rounded inputs, which a weight's offset multiplies
+  int32_t starts[6];  // of integer sums, in the form that the set's own product takes
 };
 
+// packing.h describes them.
+enum Packing {
+  kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ4_K, kQ5_K, kQ6_K, kIq4Nl, kIq4Xs, kMxfp4, kF16, kBf16, kF32
+};
+
+// One channel of a panel, as floats.
+void dequantize(Packing packing, const uint8_t* panel, int channel, int blocks, float* out);
+
 // One panel of weights times some rows.
-//
-// An integer panel is a run of blocks. A block is 32 float16 scales, then two tiles of 16 channels.
-// A tile is 64-byte lines that hold four consecutive inputs for each channel; at 4 bits a line's
-// high nibbles hold the next four. A float16 panel is [input][channel].
 struct Product {
   const uint8_t* panel;
-  int bits;
+  Packing packing;
   int blocks;
   int rows;
   const ActivationBlock* quantized;  // [blocks][rows], for integer panels
-  const float* values;               // [rows][blocks * kBlock], for float16 panels
+  const float* values;               // [rows][blocks * kBlock], for float panels
   float* out;                        // [rows][kPanel]
 };
 

@@ -57,5 +57,30 @@ EDGESPEC_INLINE Lanes load_level(const uint8_t* p, bool high) {
   return _mm256_xor_ps(_mm256_permutevar8x32_ps(magnitudes, codes), sign);
 }
 
+using Words = uint32_t __attribute__((vector_size(32)));
+using SignedWords = int32_t __attribute__((vector_size(32)));
+
+EDGESPEC_INLINE Words load_words(const uint8_t* p) {
+  return Words(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)));
+}
+EDGESPEC_INLINE Words load_shorts(const uint8_t* p) {
+  return Words(_mm256_cvtepu16_epi32(read_as<__m128i>(p)));
+}
+EDGESPEC_INLINE Lanes to_lanes(Words x) { return __builtin_convertvector(SignedWords(x), Lanes); }
+EDGESPEC_INLINE Lanes as_lanes(Words x) { return Lanes(x); }
+EDGESPEC_INLINE Words look_up(const uint8_t* table, Words x) {
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read_as<__m128i>(table)), __m256i(x)));
+}
+// Stops the compiler from regrouping additions, which spills the sums to memory.
+EDGESPEC_INLINE void keep_in_register([[maybe_unused]] __m256i& x) {
+#ifndef EDGESPEC_EMULATE_X86
+  __asm__ volatile("" : "+x"(x));
+#endif
+}
+// Four bytes, to every lane. As a float, since that takes AMD's cores no arithmetic unit.
+EDGESPEC_INLINE __m256i broadcast(const void* p) {
+  return _mm256_castps_si256(_mm256_broadcast_ss(static_cast<const float*>(p)));
+}
+
 }  // namespace
 }  // namespace edgespec

@@ -48,5 +48,18 @@ EDGESPEC_INLINE Lanes load_level(const uint8_t* p, bool high) {
   return _mm512_permutexvar_ps(high ? _mm512_srli_epi32(bytes, 4) : bytes, levels);
 }
 
+using Words = uint32_t __attribute__((vector_size(64)));
+using SignedWords = int32_t __attribute__((vector_size(64)));
+
+EDGESPEC_INLINE Words load_words(const uint8_t* p) { return Words(_mm512_loadu_si512(p)); }
+EDGESPEC_INLINE Words load_shorts(const uint8_t* p) {
+  return Words(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p))));
+}
+EDGESPEC_INLINE Lanes to_lanes(Words x) { return __builtin_convertvector(SignedWords(x), Lanes); }
+EDGESPEC_INLINE Lanes as_lanes(Words x) { return Lanes(x); }
+EDGESPEC_INLINE Words look_up(const uint8_t* table, Words x) {
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read_as<__m128i>(table)), __m512i(x)));
+}
+
 }  // namespace
 }  // namespace edgespec

@@ -59,5 +59,17 @@ EDGESPEC_INLINE Lanes load_level(const uint8_t* p, bool high) {
   return widen(vqtbl1q_s8(vld1q_s8(kLevels), codes));
 }
 
+using Words = uint32x4_t;
+
+EDGESPEC_INLINE Words load_words(const uint8_t* p) { return vreinterpretq_u32_u8(vld1q_u8(p)); }
+EDGESPEC_INLINE Words load_shorts(const uint8_t* p) {
+  return vmovl_u16(vreinterpret_u16_u8(vld1_u8(p)));
+}
+EDGESPEC_INLINE Lanes to_lanes(Words x) { return vcvtq_f32_s32(vreinterpretq_s32_u32(x)); }
+EDGESPEC_INLINE Lanes as_lanes(Words x) { return vreinterpretq_f32_u32(x); }
+EDGESPEC_INLINE Words look_up(const uint8_t* table, Words x) {
+  return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(x)));
+}
+
 }  // namespace
 }  // namespace edgespec

@@ -37,5 +37,19 @@ EDGESPEC_INLINE Lanes load_level(const uint8_t* p, bool high) {
   return float(kLevels[high ? *p >> 4 : *p & 15]);
 }
 
+// A whole number for each lane, which `to_lanes` reads as signed.
+using Words = uint32_t;
+
+EDGESPEC_INLINE Words load_words(const uint8_t* p) { return read_as<Words>(p); }
+EDGESPEC_INLINE Words load_shorts(const uint8_t* p) { return read_as<uint16_t>(p); }
+EDGESPEC_INLINE Lanes to_lanes(Words x) { return float(int32_t(x)); }
+EDGESPEC_INLINE Lanes as_lanes(Words x) { return read_as<float>(&x); }
+// Each byte, which is under 16, is replaced by that entry of the table.
+EDGESPEC_INLINE Words look_up(const uint8_t* table, Words x) {
+  Words found = 0;
+  for (int shift = 0; shift < 32; shift += 8) found |= Words(table[x >> shift & 15]) << shift;
+  return found;
+}
+
 }  // namespace
 }  // namespace edgespec

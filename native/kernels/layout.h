@@ -1,4 +1,4 @@
-// Sizes and element access for the packed layouts of kernels.h.
+// Sizes and element access for the cache's pages, and what all kernels share.
 //
 // All of it is static: files built for different instruction sets include this, and the linker
 // must never hand one file's copy to another.
@@ -16,12 +16,12 @@
 #else
 #define EDGESPEC_UNROLL _Pragma("GCC unroll 16")
 #endif
+#define EDGESPEC_ROLLED _Pragma("GCC unroll 1")
 
 namespace edgespec {
 
 constexpr int kLine = 64;
 constexpr int kStrip = 64;
-constexpr int kScaleBytes = 2 * kPanel;
 
 // A 4-bit cache entry indexes these levels: Lloyd-Max for the near-normal rotated values.
 alignas(16) static const int8_t kLevels[16] = {6,  18,  30,  43,  58,  74,  95,  126,
@@ -32,16 +32,8 @@ template <class T> EDGESPEC_INLINE constexpr T least(T a, T b) { return a < b ? 
 template <class T> EDGESPEC_INLINE constexpr T greatest(T a, T b) { return a > b ? a : b; }
 EDGESPEC_INLINE constexpr int divide_up(int n, int unit) { return (n + unit - 1) / unit; }
 
-EDGESPEC_INLINE constexpr size_t block_bytes(int bits) {
-  return (bits == 16 ? 0 : kScaleBytes) + size_t(kPanel) * kBlock * bits / 8;
-}
 EDGESPEC_INLINE constexpr size_t strip_bytes(int bits) { return size_t(kStrip) * bits / 8; }
 EDGESPEC_INLINE constexpr size_t page_scale_bytes(int bits) { return bits == 16 ? 0 : 2 * kPage; }
-
-// Where a sum starts if the weights are taken as unsigned.
-template <int Bits> EDGESPEC_INLINE int32_t unsigned_start(const ActivationBlock& input) {
-  return kSumOrigin + (input.start - kSumOrigin) * (Bits == 4 ? 1 : 16);
-}
 
 template <class T> EDGESPEC_INLINE T read_as(const void* from) {
   T value;

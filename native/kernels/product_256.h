@@ -1,8 +1,10 @@
-// The integer product on 256-bit registers: a tile of 16 channels by a few rows at a time, so that
-// each broadcast of inputs serves two registers and each unpacked weight serves every row.
+// The integer product on 256-bit registers: two registers of weights by a few rows at a time, so
+// that each broadcast of inputs serves both and each unpacked weight serves every row.
 //
-// The including file defines `Dot<Bits>`, whose `start`, `add` (of unsigned weights times four
-// inputs) and `finish` give each channel's exact integer sum, from kSumOrigin.
+// The including file defines `Dot<P>`. Its `start`, `add` (of unsigned levels times four inputs) and
+// `value` give each channel's exact integer sum. With `kSplits`, the two registers are the low and
+// the high nibbles of eight channels' levels, and its `multiply_many` takes more rows than a tile.
+// Otherwise they are sixteen channels.
 #pragma once
 
 namespace edgespec {
@@ -10,75 +12,111 @@ namespace {
 
 constexpr int kTileRows = 6;  // their twelve sums leave four registers to work in
 
-// Stops the compiler from regrouping the additions, which spills the sums to memory.
-EDGESPEC_INLINE void keep_in_register([[maybe_unused]] __m256i& x) {
-#ifndef EDGESPEC_EMULATE_X86
-  __asm__ volatile("" : "+x"(x));
-#endif
-}
+template <Packing P> constexpr int kTileChannels = Dot<P>::kSplits ? kLanes : 2 * kLanes;
 
-// The weights of inputs 4 * step to 4 * step + 3, for eight channels.
-template <int Bits> EDGESPEC_INLINE __m256i weights_at(const uint8_t* lines, int step) {
-  const auto* line = reinterpret_cast<const __m256i*>(lines + step * Bits / 8 * kLine);
-  const __m256i bytes = _mm256_load_si256(line);
-  if constexpr (Bits == 8) return bytes;
-  return _mm256_and_si256(step % 2 ? _mm256_srli_epi16(bytes, 4) : bytes, _mm256_set1_epi8(15));
-}
+template <Packing P> struct FromPanel {
+  const uint8_t* block;
 
-template <int Bits, int Rows>
-EDGESPEC_INLINE void multiply_tile(const uint8_t* lines, const uint8_t* scales,
+  __attribute__((always_inline)) __m256i at(int channel, int step, int side) const {
+    if constexpr (!Dot<P>::kSplits) return __m256i(levels_at<P>(block, channel + side * kLanes, step));
+    else if (side) return __m256i(levels_at<P, 4, 15>(block, channel, step));
+    else return __m256i(levels_at<P, 0, 15>(block, channel, step));
+  }
+};
+
+struct FromCache {
+  const __m256i (*levels)[kSteps][2];
+
+  __attribute__((always_inline)) __m256i at(int channel, int step, int side) const {
+    return levels[unsigned(channel) / (2 * kLanes)][step][side];
+  }
+};
+
+template <Packing P, int Rows, class Source>
+EDGESPEC_INLINE void multiply_tile(Source source, int channel, int group, const Scales& scales,
                                    const ActivationBlock* input, float* out) {
+  constexpr Grid grid = kGrid<P>;
   __asm__ volatile("" ::: "memory");  // or loads are shared between tiles, through the stack
   __m256i sums[Rows][2];
   EDGESPEC_UNROLL
-  for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Dot<Bits>::start(input[r]);
+  for (int r = 0; r < Rows; ++r) Dot<P>::start(input[r], group, sums[r]);
   EDGESPEC_UNROLL
-  for (int step = 0; step < 8; ++step) {
-    const __m256i weights[2] = {weights_at<Bits>(lines, step),
-                                weights_at<Bits>(lines + sizeof(__m256i), step)};
+  for (int i = 0; i < grid.group / 4; ++i) {
+    const int step = group * grid.group / 4 + i;
+    const __m256i weights[2] = {source.at(channel, step, 0), source.at(channel, step, 1)};
     EDGESPEC_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const __m256i x = _mm256_set1_epi32(read_as<int32_t>(input[r].values + 4 * step));
+      const __m256i x = broadcast(input[r].values + 4 * step);
       EDGESPEC_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        sums[r][half] = Dot<Bits>::add(sums[r][half], weights[half], x);
-        keep_in_register(sums[r][half]);
+      for (int side = 0; side < 2; ++side) {
+        sums[r][side] = Dot<P>::add(sums[r][side], weights[side], x);
+        keep_in_register(sums[r][side]);
       }
     }
   }
-  const Lanes weight_scales[2] = {load_half(scales), load_half(scales + 2 * kLanes)};
   EDGESPEC_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    const Lanes input_scale = splat(input[r].scale);
-    const __m256i whole[2] = {Dot<Bits>::finish(sums[r][0], input[r]),
-                              Dot<Bits>::finish(sums[r][1], input[r])};
+    const Lanes input_scale = splat(input[r].scale), input_sum = splat(input[r].sum);
     EDGESPEC_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      float* total = out + r * kPanel + half * kLanes;
-      const Lanes sum = _mm256_castsi256_ps(whole[half]) - splat(kRounder);
-      store(total, fused(sum * weight_scales[half], input_scale, load(total)));
+    for (int side = 0; side < kTileChannels<P> / kLanes; ++side) {
+      const int at = channel + side * kLanes;
+      const Lanes sum = Dot<P>::value(sums[r], side) * load(scales.scale[group] + at);
+      Lanes total = fused(sum, input_scale, load(out + r * kPanel + at));
+      if constexpr (grid.offsets) total = fused(load(scales.offset + at), input_sum, total);
+      store(out + r * kPanel + at, total);
     }
   }
 }
 
-template <int Bits, int Rows>
-EDGESPEC_INLINE void multiply_rows(const uint8_t* block, const ActivationBlock* input, float* out) {
-  multiply_tile<Bits, Rows>(block + kScaleBytes, block, input, out);
-  multiply_tile<Bits, Rows>(block + kScaleBytes + Bits * kLine, block + 32, input, out + 16);
+template <Packing P, int Rows, class Source>
+EDGESPEC_INLINE void multiply_rows(Source source, const Scales& scales, const ActivationBlock* input,
+                                   float* out) {
+  EDGESPEC_ROLLED
+  for (int channel = 0; channel < kPanel; channel += kTileChannels<P>) {
+    multiply_tile<P, Rows>(source, channel, 0, scales, input, out);
+    if constexpr (kGrid<P>.group < kBlock) multiply_tile<P, Rows>(source, channel, 1, scales, input, out);
+  }
 }
 
-template <int Bits>
-EDGESPEC_INLINE void multiply_block(const uint8_t* block, const ActivationBlock* input, int rows,
-                                    float* out) {
-  if (rows == 1) return multiply_rows<Bits, 1>(block, input, out);
+template <Packing P, int Rows, class Source>
+EDGESPEC_INLINE void multiply_up_to(Source source, const Scales& scales, const ActivationBlock* input,
+                                    int rows, float* out) {
+  if (rows == Rows) multiply_rows<P, Rows>(source, scales, input, out);
+  else if constexpr (Rows > 1) multiply_up_to<P, Rows - 1>(source, scales, input, rows, out);
+}
+
+// Once unpacked, types with the same zero, group and offsets are alike, and share their code.
+constexpr Packing first_alike(const Grid& grid, Packing other = kQ4_0) {
+  const Grid first = grid_of(other);
+  const bool alike = first.zero == grid.zero && first.offsets == grid.offsets;
+  return alike && first.group == grid.group ? other : first_alike(grid, Packing(other + 1));
+}
+
+template <Packing P>
+__attribute__((noinline)) void multiply_cached(FromCache source, const Scales& scales,
+                                               const ActivationBlock* input, int rows, float* out) {
   for (; rows >= kTileRows; rows -= kTileRows, input += kTileRows, out += kTileRows * kPanel)
-    multiply_rows<Bits, kTileRows>(block, input, out);
-  switch (rows) {
-    case 1: return multiply_rows<Bits, 1>(block, input, out);
-    case 2: return multiply_rows<Bits, 2>(block, input, out);
-    case 3: return multiply_rows<Bits, 3>(block, input, out);
-    case 4: return multiply_rows<Bits, 4>(block, input, out);
-    case 5: return multiply_rows<Bits, 5>(block, input, out);
+    multiply_rows<P, kTileRows>(source, scales, input, out);
+  multiply_up_to<P, kTileRows - 1>(source, scales, input, rows, out);
+}
+
+// For more rows than one tile has, a block is first unpacked into the L1 cache.
+template <Packing P>
+EDGESPEC_INLINE void multiply_block(const uint8_t* block, const Scales& scales,
+                                    const ActivationBlock* input, int rows, float* out) {
+  const FromPanel<P> source{block};
+  if (rows <= kTileRows) return multiply_up_to<P, kTileRows>(source, scales, input, rows, out);
+  if constexpr (Dot<P>::kSplits) {
+    Dot<P>::multiply_many(block, scales, input, rows, out);
+  } else {
+    __m256i levels[kPanel / (2 * kLanes)][kSteps][2];
+    EDGESPEC_ROLLED
+    for (int tile = 0; tile < 2; ++tile) {
+      EDGESPEC_UNROLL
+      for (int i = 0; i < 2 * kSteps; ++i)
+        levels[tile][i / 2][i % 2] = source.at(tile * 2 * kLanes, i / 2, i % 2);
+    }
+    multiply_cached<first_alike(kGrid<P>)>({levels}, scales, input, rows, out);
   }
 }
 

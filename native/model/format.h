@@ -1,36 +1,35 @@
-// The ways in which a matrix may be stored. Packing and reading follow from the description.
+// The ways in which a file may store a matrix.
 #pragma once
 
-#include <stdexcept>
 #include <string>
+#include <vector>
 
-#include "../kernels/kernels.h"
+#include "../kernels/packing.h"
 
 namespace edgespec {
 
+// Up to a panel of rows, as they are stored.
+struct StoredPanel {
+  const uint8_t* values;
+  const uint16_t* scales;  // where the format keeps them apart
+  int rows, units;
+};
+
 struct WeightFormat {
-  enum Input { kInt8, kFloat };
+  const char* name;  // a bundle's, or GGUF's
+  Packing packing;
+  int stored_bytes;   // of one row's unit
+  bool scales_apart;  // a float16 for each unit
+  // Returns false if a scale or a weight is not finite.
+  bool (*pack)(const StoredPanel& stored, uint8_t* panel);
 
-  const char* name;
-  int bits;
-  int group;    // weights that share a float16 scale; 0 where they are float16 themselves
-  int zero;     // the code that stands for 0
-  Input input;  // what activations are rounded to before they meet these weights
-
-  size_t row_bytes(int columns) const { return size_t(columns) * bits / 8; }
-  size_t row_scales(int columns) const { return group ? columns / group : 0; }
+  Grid grid() const { return grid_of(packing); }
+  int unit_columns() const { return grid().blocks * kBlock; }
+  size_t row_bytes(int columns) const { return size_t(columns / unit_columns()) * stored_bytes; }
+  size_t row_scales(int columns) const { return scales_apart ? columns / kBlock : 0; }
 };
 
-inline constexpr WeightFormat kFormats[] = {
-    {"int4", 4, kBlock, 8, WeightFormat::kInt8},
-    {"int8", 8, kBlock, 128, WeightFormat::kInt8},
-    {"f16", 16, 0, 0, WeightFormat::kFloat},
-};
-
-inline const WeightFormat& format_named(const std::string& name) {
-  for (const WeightFormat& format : kFormats)
-    if (name == format.name) return format;
-  throw std::invalid_argument("a weight format is unknown");
-}
+const std::vector<WeightFormat>& weight_formats();
+const WeightFormat& format_named(const std::string& name);
 
 }  // namespace edgespec

@@ -19,8 +19,6 @@ struct Matrix {
   size_t panel_bytes() const;
   int panel_width(int panel) const { return std::min(kPanel, rows - panel * kPanel); }
 
-  // Packs up to one panel of rows as a bundle stores them. Float16 rows have no scales.
-  void pack_panel(int panel, int count, const uint8_t* values, const uint16_t* scales);
   void read_row(int row, float* out) const;
   // Both matrices have the same columns and format.
   void copy_row(int row, const Matrix& source, int source_row);

@@ -10,6 +10,7 @@ void Weights::declare(const std::string& name, Matrix& matrix, int rows, int col
   require(has(name), "a weight matrix is missing");
   matrix = {rows, columns, &format_named(shape_.formats.at(name)),
             std::vector<uint8_t*>(divide_up(rows, kPanel))};
+  require(columns % matrix.format->unit_columns() == 0, "a row is no whole number of blocks");
   matrices_[name] = &matrix;
 }
 
@@ -58,7 +59,7 @@ void Weights::set_vector(const std::string& name, const float* values, size_t si
   found->second.first->assign(values, values + size);
 }
 
-void Weights::set_rows(Pool& pool, const std::string& name, int first_row, const uint8_t* values,
+bool Weights::set_rows(Pool& pool, const std::string& name, int first_row, const uint8_t* values,
                        size_t value_bytes, const uint16_t* scales, size_t scale_count) {
   const auto found = matrices_.find(name);
   require(found != matrices_.end(), "no matrix has this name");
@@ -75,11 +76,15 @@ void Weights::set_rows(Pool& pool, const std::string& name, int first_row, const
     pool.run(int(matrix.panels.size()), [&](int panel, int) {
       __atomic_fetch_or(matrix.panels[panel], 0, __ATOMIC_RELAXED);
     });
+  std::atomic<bool> finite{true};
   pool.run(divide_up(int(rows), kPanel), [&](int panel, int) {
     const size_t row = size_t(panel) * kPanel;
-    matrix.pack_panel(first_row / kPanel + panel, int(std::min<size_t>(kPanel, rows - row)),
-                      values + row * row_bytes, scales + row * row_scales);
+    const StoredPanel stored{values + row * row_bytes, scales + row * row_scales,
+                             int(std::min<size_t>(kPanel, rows - row)),
+                             matrix.columns / matrix.format->unit_columns()};
+    if (!matrix.format->pack(stored, matrix.panels[first_row / kPanel + panel])) finite = false;
   });
+  return finite;
 }
 
 }  // namespace edgespec

@@ -39,8 +39,8 @@ class Weights {
 
   Packed packed() const { return packed_; }
   void set_vector(const std::string& name, const float* values, size_t size);
-  // Rows as a bundle stores them, from a multiple of 32 on.
-  void set_rows(Pool& pool, const std::string& name, int first_row, const uint8_t* values,
+  // Rows as their format stores them, from a multiple of 32 on. False if any is not finite.
+  bool set_rows(Pool& pool, const std::string& name, int first_row, const uint8_t* values,
                 size_t value_bytes, const uint16_t* scales, size_t scale_count);
 
  private:

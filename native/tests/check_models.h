@@ -51,7 +51,13 @@ inline std::vector<CheckModel> check_models() {
     for (int i = 0; i < 2 * 24; ++i) layer.mixer.key_bias.push_back(i % 5 == 1 ? float(i - 20) : 0);
   Shape uneven = small_shape({2, 2, 16}, {{0, 0, 16, 8}, {}}, {4, 8}, true);
   uneven.layers[1] = small_layer({1, 1, kMaxHeadDim}, {0, 0, 8, 4}, 32);
+  Shape mixed = small_shape({2, 1, 16}, {{0, 0, 16, 16}}, {4}, true);
+  mixed.hidden = 256, mixed.vocabulary = 107, mixed.layers[0].ffn.intermediate = 32;
+  mixed.formats = {{"embedding", "Q6_K"},     {"layers.0.q", "Q4_K"},      {"layers.0.k", "Q5_K"},
+                   {"layers.0.v", "IQ4_XS"},  {"layers.0.o", "Q5_1"},      {"layers.0.gate", "MXFP4"},
+                   {"layers.0.up", "Q5_0"},   {"layers.0.down", "BF16"}};
   return {
+      {"GGUF types", mixed, {}},
       {"4-bit", small_shape({2, 1, 64}, {{0, 0, 16, 16}, {0, 0, 4, 4}}, {4}, true), {}},
       {"8-bit", biased, {true}},
       {"16-bit", small_shape({2, 2, 16}, {{0, 0, 4, 4}, {9, 0, 16, 16}}, {16}, false), {true, true}},

@@ -43,6 +43,11 @@ EDGESPEC_SHIM __m512i nearest_words(__m512 floats) {
 EDGESPEC_SHIM __m512i widen_bytes(__m128i x) {
   return __m512i(__builtin_convertvector(Bytes(x), Words));
 }
+EDGESPEC_SHIM __m512i widen_shorts(__m256i x) {
+  using Shorts = uint16_t __attribute__((vector_size(32)));
+  return __m512i(__builtin_convertvector(Shorts(x), Words));
+}
+EDGESPEC_SHIM __m512i shuffle(__m512i table, __m512i x) { return simde_mm512_shuffle_epi8(table, x); }
 EDGESPEC_SHIM __m128i narrow_words(__m512i x) {
   return __m128i(__builtin_convertvector(Words(x), Bytes));
 }
@@ -84,3 +89,7 @@ EDGESPEC_SHIM __m512 permute(__m512i indices, __m512 x) {
 #define _mm512_dpbusd_epi32 emulated::dot
 #undef _mm512_permutexvar_ps
 #define _mm512_permutexvar_ps emulated::permute
+#undef _mm512_cvtepu16_epi32
+#define _mm512_cvtepu16_epi32 emulated::widen_shorts
+#undef _mm512_shuffle_epi8
+#define _mm512_shuffle_epi8 emulated::shuffle

@@ -68,7 +68,7 @@ LayerShape fuzzed_layer(Input& input, int size) {
 
 Shape fuzzed_shape(Input& input) {
   Shape shape;
-  shape.hidden = input.usually(32 * input.between(1, 2));
+  shape.hidden = input.usually(input.between(0, 3) ? 32 * input.between(1, 2) : 256);
   shape.vocabulary = input.usually(input.between(1, 70));
   shape.context = input.usually(300 - input.between(0, 255));
   shape.norm_epsilon = input.real(1e-5f);
@@ -132,8 +132,10 @@ class Calls {
     size.rows = input_.between(0, std::min(size.rows + 1, 70));
     const auto format = shape_.formats.find(size.name);
     Random random(input_.between(0, 255));
-    const int bits = format == shape_.formats.end() ? 4 : format_named(format->second).bits;
-    StoredRows rows = random_rows(random, size, bits, true);
+    const std::string name = format == shape_.formats.end() ? "int4" : format->second;
+    StoredRows rows = random_rows(random, size, format_named(name), true);
+    for (int i = rows.values.empty() ? 0 : input_.between(0, 8); i > 0; --i)
+      rows.values[input_.between(0, int(rows.values.size()) - 1)] = uint8_t(input_.between(0, 255));
     // An exponent of all ones makes float16 infinities and NaN.
     if (input_.between(0, 1)) {
       for (uint16_t& scale : rows.scales) scale = (scale & 0x8001) | 0x7c00;
@@ -251,8 +253,11 @@ void run(Input& input) {
   if (std::max({shape.hidden, shape.vocabulary, shape.adapter_rank}) > kMaxWidth) return;
   for (const auto& [a, dense] : shape.layers)
     if (std::max(a.heads * a.head_dim, dense.intermediate) > kMaxWidth) return;
-  for (const TensorSize& size : matrix_sizes(shape, input.between(0, 1)))
-    if (!input.rarely()) shape.formats[size.name] = input.rarely() ? "?" : format_of(input.bits());
+  for (const TensorSize& size : matrix_sizes(shape, input.between(0, 1))) {
+    const WeightFormat& format = weight_formats()[input.between(0, int(weight_formats().size()) - 1)];
+    const bool fits = size.columns % format.unit_columns() == 0 || input.rarely();
+    if (!input.rarely()) shape.formats[size.name] = input.rarely() ? "?" : fits ? format.name : "int4";
+  }
   for (size_t sublayer = 0; shape.adapter_rank && sublayer < 2 * shape.layers.size(); ++sublayer)
     for (const char* part : {".in", ".out"})
       if (!input.rarely())

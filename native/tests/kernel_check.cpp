@@ -9,6 +9,7 @@
 
 #include "../dispatch.h"
 #include "check_models.h"
+#include "product_check.h"
 
 namespace edgespec {
 namespace {
@@ -257,11 +258,31 @@ class Trial {
   Tokens head_;
 };
 
+int check_products(const std::vector<const Kernels*>& sets) {
+  int failures = 0;
+  for (const WeightFormat& format : weight_formats()) {
+    for (bool extreme : {false, true}) {
+      ProductCheck check(format, extreme);
+      const Logits expected = check.multiply(*sets.front(), ProductCheck::kRows);
+      const bool right = check.is_right(expected);
+      for (const Kernels* set : sets) {
+        for (int rows = 1; rows <= ProductCheck::kRows; ++rows) {
+          if (right && same_bits(check.multiply(*set, rows).data(), expected.data(), rows * kPanel))
+            continue;
+          std::printf("failed: %s, type %s, %d rows\n", set->name, format.name, rows);
+          ++failures;
+        }
+      }
+    }
+  }
+  return failures;
+}
+
 // Under emulation, one count of threads is enough: they share their work alike on any CPU.
 int check_all(bool all_thread_counts, const char* only_model) {
   const std::vector<const Kernels*> sets = supported_kernels();
   uint64_t hash = 0xcbf29ce484222325;
-  int failures = 0;
+  int failures = check_products(sets);
   for (const CheckModel& model : check_models()) {
     if (only_model && std::strcmp(only_model, model.name) != 0) continue;
     Reference reference(model);

@@ -69,7 +69,7 @@ inline std::vector<TensorSize> vector_sizes(const Shape& shape, bool biases, boo
   return sizes;
 }
 
-// Rows as a bundle stores them.
+// Rows as a file stores them.
 struct StoredRows {
   std::vector<uint8_t> values;
   std::vector<uint16_t> scales;
@@ -80,22 +80,35 @@ struct StoredRows {
   }
 };
 
-// Extreme blocks hold only the lowest or only the highest code. As an embedding they also make
+// Random bytes, but for the floats among them, which get the size that the type's levels call for.
+inline void add_unit(Random& random, const WeightFormat& format, int fill, StoredRows& rows) {
+  const Packing packing = format.packing;
+  const Grid grid = format.grid();
+  const size_t start = rows.values.size();
+  for (int i = 0; i < format.stored_bytes; ++i)
+    rows.values.push_back(uint8_t(fill < 0 ? random.below(256) : fill));
+  uint8_t* unit = rows.values.data() + start;
+  const int level_bits = grid.zero == 128 ? 8 : grid.bits ? grid.bits : 2;
+  const auto half = [&] {  // some are subnormal
+    return random.half(random.below(16) ? std::max(-1 - level_bits - (grid.words ? 6 : 0), -14) : -15);
+  };
+  if (format.scales_apart) return rows.scales.push_back(half());
+  if (packing == kMxfp4) return void(*unit = uint8_t(122 + random.below(3)));
+  for (int i = 0; i < (packing == kF32 ? kBlock : packing == kIq4Xs ? 1 : grid.halves); ++i) {
+    uint16_t bits = packing == kF32 ? random.half(-3) : half();
+    if (packing == kBf16 || packing == kF32) bits = (bits & 0x807f) | 124 << 7;
+    std::memcpy(unit + (packing == kQ6_K ? 208 : packing == kF32 ? 4 * i + 2 : 2 * i), &bits, 2);
+  }
+}
+
+// Extreme units hold only the lowest or only the highest code. As an embedding they also make
 // extreme activations, and the two together are what would saturate a narrow sum.
-inline StoredRows random_rows(Random& random, const TensorSize& size, int bits, bool extreme) {
+inline StoredRows random_rows(Random& random, const TensorSize& size, const WeightFormat& format,
+                              bool extreme) {
   StoredRows rows;
-  for (int block = 0; block < size.rows * size.columns / kBlock; ++block) {
-    if (bits == 16) {
-      for (int i = 0; i < kBlock; ++i) {
-        const uint16_t half = random.half(random.below(16) ? -3 : -15);  // some are subnormal
-        rows.values.insert(rows.values.end(), {uint8_t(half), uint8_t(half >> 8)});
-      }
-      continue;
-    }
-    rows.scales.push_back(random.half(random.below(16) ? -1 - bits : -15));
+  for (int unit = 0; unit < size.rows * size.columns / format.unit_columns(); ++unit) {
     const int kind = extreme ? random.below(3) : 2;
-    for (int i = 0; i < kBlock * bits / 8; ++i)
-      rows.values.push_back(uint8_t(kind == 2 ? random.below(256) : 255 * kind));
+    add_unit(random, format, kind == 2 ? -1 : 255 * kind, rows);
   }
   return rows;
 }
@@ -109,7 +122,7 @@ inline const char* format_of(int bits) { return bits == 4 ? "int4" : bits == 8 ?
 inline void fill(Model& model, Pool& pool, const Extras& extras, Random random) {
   const Shape& shape = model.shape;
   for (const TensorSize& size : matrix_sizes(shape, !shape.formats.count("head")))
-    random_rows(random, size, format_named(shape.formats.at(size.name)).bits, extras.extreme)
+    random_rows(random, size, format_named(shape.formats.at(size.name)), extras.extreme)
         .load(model, pool, size.name);
   for (const TensorSize& size : vector_sizes(shape, extras.biases, extras.norms)) {
     const float centre = size.name.find("bias") == std::string::npos ? 1 : 0;
