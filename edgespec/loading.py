@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ParamSpec
 
@@ -19,6 +19,7 @@ from edgespec.export.cached import CachedExport
 from edgespec.gguf.keys import TARGET_NAME
 from edgespec.gguf.llama_library import library
 from edgespec.gguf.source import GgufFile
+from edgespec.names import locate
 from edgespec.options import REQUIRED, check_options, one_of, option, whole
 from edgespec.progress import Progress, on_terminal, silent
 from edgespec.runtime.model import Model
@@ -40,7 +41,8 @@ class Loading:
 
     source: Name = option(
         REQUIRED,
-        "A bundle, a Hugging Face id, a checkpoint folder, a GGUF file or optimum's export.",
+        "A bundle, a checkpoint folder, a GGUF file, optimum's export, "
+        "owner/repo[@revision][:TAG] on the Hugging Face hub, or ollama:NAME.",
         metavar="MODEL",
     )
     draft: Name | None = option(
@@ -65,6 +67,10 @@ class Loading:
         check_options(self)
 
     def open(self, progress: Progress = silent) -> Model:
+        source, draft = locate(self.source, progress), self.draft and locate(self.draft, progress)
+        return replace(self, source=source, draft=draft)._open(progress)
+
+    def _open(self, progress: Progress) -> Model:
         hardware, draft = Hardware(self.backend, self.provider, self.threads), None
         is_checkpoint = self.draft is not None and kind_of(self.draft) == "checkpoint"
         if self.draft is not None and is_checkpoint and kind_of(self.source) == "checkpoint":
@@ -111,6 +117,7 @@ load = _opening(Loading)
 
 
 def find_source(name: Name, hardware: Hardware, progress: Progress = silent) -> Source:
+    name = locate(name, progress)
     kind, path = kind_of(name), gguf_path(name)
     backend = hardware.choose(kind, name).backend
     if kind == "bundle":
@@ -125,7 +132,7 @@ def find_source(name: Name, hardware: Hardware, progress: Progress = silent) -> 
 
 
 def find_bundle(name: Name, progress: Progress = silent) -> Bundle:
-    if kind_of(name) == "bundle":
+    if kind_of(name := locate(name, progress)) == "bundle":
         return open_bundle(Path(name).expanduser())
     return CachedExport([name], progress).bundle()
 

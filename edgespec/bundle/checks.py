@@ -55,7 +55,7 @@ def size_inside(folder: Path, name: str) -> int:
         raise EdgespecError(f"{folder}: {name!r:.200} is not a file name inside the bundle")
     path = folder / name
     try:
-        if not path.resolve().is_relative_to(folder.resolve()):
+        if not any(map(path.resolve().is_relative_to, _homes(folder.resolve()))):
             raise EdgespecError(f"{path} is a link that leaves the bundle; copy the file in")
         status = path.stat()
     except FileNotFoundError:
@@ -65,6 +65,14 @@ def size_inside(folder: Path, name: str) -> int:
     if not stat.S_ISREG(status.st_mode):
         raise EdgespecError(f"{path} is not a regular file")
     return status.st_size
+
+
+def _homes(folder: Path) -> list[Path]:
+    """A snapshot in the hub's cache links to its repository's blobs, or to those that all share."""
+    for above in folder.parents:
+        if above.name == "snapshots" and above.parent.name.startswith("models--"):
+            return [folder, above.parent / "blobs", above.parent.parent / "blobs"]
+    return [folder]
 
 
 def _check_file(folder: Path, name: str, record: FileRecord) -> None:

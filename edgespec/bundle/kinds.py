@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-import re
 from pathlib import Path
 from typing import Literal
 
+from edgespec.bundle.hub_names import hub_name
 from edgespec.bundle.manifest import MANIFEST_NAME
 from edgespec.errors import UsageError
 from edgespec.gguf.header import MAGIC
@@ -14,13 +14,11 @@ from edgespec.gguf.keys import TARGET_NAME
 Name = str | os.PathLike[str]
 Kind = Literal["bundle", "gguf", "optimum", "checkpoint"]
 _UNUSABLE = (OSError, RuntimeError, ValueError)  # such a name may still be a Hugging Face id
-_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
 
 def hub_id(source: Name) -> str | None:
-    """Only text of the form owner/name is ever sent to the hub, and only if no path has it."""
-    is_id = isinstance(source, str) and _HUB_ID.fullmatch(source) and not os.path.lexists(source)
-    return str(source) if is_id else None
+    """A checkpoint's name on the hub: owner/name, with any @revision."""
+    return str(name) if (name := hub_name(source)) and not name.tag else None
 
 
 def is_bundle(source: Name) -> bool:

@@ -15,6 +15,7 @@ from edgespec.cli.flags import AsJson
 from edgespec.cli.terminal import progress_display
 from edgespec.errors import EdgespecError
 from edgespec.loading import find_bundle, find_source
+from edgespec.names import locate
 from edgespec.report.contents import (
     Contents,
     ForeignContents,
@@ -31,11 +32,13 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show what is in a bundle and what a token costs, and check its files' hashes."""
-    if kind_of(source) in ("gguf", "optimum"):
-        _show_foreign(read_foreign_contents(find_source(source, Hardware())), as_json)
+    with progress_display() as progress:
+        found = locate(source, progress)
+    if kind_of(found) in ("gguf", "optimum"):
+        _show_foreign(read_foreign_contents(find_source(found, Hardware())), as_json)
         return
     with progress_display() as progress:
-        contents = read_contents(find_bundle(source, progress))
+        contents = read_contents(find_bundle(found, progress))
     if as_json:
         print(json.dumps(dataclasses.asdict(contents), indent=2))
     else:

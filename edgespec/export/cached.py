@@ -22,6 +22,7 @@ from edgespec.cache import (
 )
 from edgespec.errors import EdgespecError
 from edgespec.export.recipe import EXPORTER_VERSION, Recipe
+from edgespec.names.origins import record_origin
 from edgespec.progress import Progress
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class CachedExport:
         if not self._checkpoints:
             pattern = "-".join([prefix, *map(_version, self._sources)])
             for folder in (cache_folder() / name).glob(pattern):
+                record_origin(folder, self._sources)  # an older release kept none
                 with contextlib.suppress(EdgespecError):  # damaged: export it again
                     return open_(folder)
         try:
@@ -70,6 +72,7 @@ class CachedExport:
                 with contextlib.suppress(EdgespecError):  # another first run has just finished
                     return open_(folder)
                 shutil.rmtree(folder, ignore_errors=True)
+                record_origin(folder, self._sources)
                 with staged_folder(folder, force=False) as staged:
                     fill(staged)
                 for older in set(folder.parent.glob(f"{prefix}-*")) - {folder}:
@@ -111,11 +114,11 @@ def _local(source: Name) -> Path:
 
 def _version(source: Name, opened: "Checkpoint | None" = None) -> str:
     """A hash of the source's revision or files. With no network, a pattern for any revision."""
-    if not (name := hub_id(source)):
+    if not hub_id(source):
         with contextlib.suppress(OSError):  # opening it will say what is wrong
             return short_hash(file_states(_local(source)))
         return "absent"
     from edgespec.export.hf.hub import latest_revision
 
-    revision = opened.folder.name if opened else latest_revision(name)  # the hub's cache names it
+    revision = opened.folder.name if opened else latest_revision(source)  # as its cache names it
     return short_hash(revision) if revision else "*"

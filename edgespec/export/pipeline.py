@@ -36,6 +36,7 @@ from edgespec.export.model_writer import (
 from edgespec.export.onnx.graphs import write_graphs
 from edgespec.export.recipe import EXPORTER_VERSION, Recipe
 from edgespec.export.resuming import resumable_folder
+from edgespec.names import locate
 from edgespec.progress import Progress, by_bytes, silent
 from edgespec.runtime.sequence import CachedSequence
 from edgespec.sources import Bundled
@@ -94,8 +95,9 @@ class Export:
 
     @classmethod
     def opening(cls, recipe: Recipe, progress: Progress) -> "Export":
-        target = open_source(recipe.target)
-        return cls(recipe, target, open_source(recipe.draft) if recipe.draft else None, progress)
+        target = open_source(locate(recipe.target, progress))
+        draft = open_source(locate(recipe.draft, progress)) if recipe.draft else None
+        return cls(recipe, target, draft, progress)
 
     def fill(self, folder: Path, *, early_exit: bool = True, keeps_answers: bool = False) -> Bundle:
         """With `keeps_answers`, `extend` can give the bundle a draft later."""
@@ -112,7 +114,7 @@ class Export:
         for key, used in (("calibration", text), ("tables", self._tabled)):
             settings[key] = "the user's text" if recipe.calibration and used is text else "built-in"
         manifest = Manifest(rounded, copy_text(target, folder), settings=settings)
-        with resumable_folder(self._work_name()) as work:
+        with resumable_folder(self._work_name(), self.target, self.draft) as work:
             self._answer(write_manifest(folder, manifest), work)
             refined, peaks = refine_target(
                 target, rounded, recipe, text, folder, work / "target", progress
@@ -159,7 +161,7 @@ class Export:
                 os.link(base.folder / name, folder / name)
             except OSError:  # this file system has no links
                 shutil.copyfile(base.folder / name, folder / name)
-        with resumable_folder(self._work_name()) as work:
+        with resumable_folder(self._work_name(), self.target, self.draft) as work:
             return write_manifest(folder, self._with_draft(base.manifest, folder, work))
 
     def _work_name(self) -> str:

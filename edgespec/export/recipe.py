@@ -28,7 +28,9 @@ def _counts(text: str | None) -> tuple[int, ...]:
 @dataclass(frozen=True)
 class Recipe:
     target: Name = option(
-        REQUIRED, "A Hugging Face id, a checkpoint folder or a GGUF file.", metavar="MODEL"
+        REQUIRED,
+        "A checkpoint folder, a GGUF file, owner/repo[@revision][:TAG] or ollama:NAME.",
+        metavar="MODEL",
     )
     draft: Name | None = option(None, "A small model with the same tokens.", metavar="MODEL")
     weights: Precision | None = option(

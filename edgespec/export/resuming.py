@@ -5,7 +5,7 @@ import io
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from filelock import FileLock
@@ -13,6 +13,10 @@ from numpy.typing import NDArray
 
 from edgespec.cache import blaming_the_cache, remove_unused, shelf
 from edgespec.files import write_whole
+from edgespec.names.origins import record_origin, record_path
+
+if TYPE_CHECKING:
+    from edgespec.export.hf.checkpoint import Checkpoint
 
 
 @contextlib.contextmanager
@@ -25,13 +29,17 @@ def exclusive(name: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def resumable_folder(name: str) -> Iterator[Path]:
+def resumable_folder(name: str, *models: "Checkpoint | None") -> Iterator[Path]:
     """Removed if the block succeeds. Otherwise the next export under this name finds it again."""
     folder = shelf("unfinished") / name
     with exclusive(f"unfinished-{name}"):
         remove_unused(folder.parent)
+        if sources := [model.folder for model in models if model]:
+            record_origin(folder, sources)
         yield folder
         shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            record_path(folder).unlink()
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:

@@ -159,7 +159,7 @@ def _locate(source: Name) -> tuple[str, Path, list[str]]:
     """The model's name, its folder, and the files there."""
     name = hub_id(source)
     try:
-        folder = hub.download(name) if name else Path(source).expanduser()
+        folder = hub.download(source) if name else Path(source).expanduser()
         if source and folder.is_dir():
             return name or folder.resolve().name, folder, sorted(p.name for p in folder.iterdir())
         if source and folder.exists():

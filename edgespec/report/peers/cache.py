@@ -9,6 +9,7 @@ from edgespec.bundle.writing import workspace
 from edgespec.cache import entry_name, file_states, short_hash
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.integrity import file_digest
+from edgespec.names.origins import record_origin
 
 _RECORD = ".edgespec-v1"  # holds a hash of all the other files
 
@@ -19,6 +20,7 @@ def converted(
     """The folder that `convert` filled for this checkpoint and recipe, now or in an earlier run."""
     files = str(checkpoint.folder.resolve()), file_states(checkpoint.folder)
     folder = cache.absolute() / entry_name(f"{checkpoint.name}-{label}", files, recipe)
+    record_origin(folder, [checkpoint.folder])
     with contextlib.suppress(OSError):
         if (folder / _RECORD).read_bytes() == _hash_of_files(folder):
             return folder

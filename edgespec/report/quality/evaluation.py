@@ -57,7 +57,7 @@ class _Exam:
 
 def run_evaluation(plan: Plan, progress: Progress = silent) -> figures.Report:
     loading = plan.loading
-    named = None if plan.reference is None else open_reference(plan.reference)
+    named = None if plan.reference is None else open_reference(plan.reference, progress)
     with loading.open(progress) as model:
         hardware = model.hardware
         check_comparison(model, plan.comparison)

@@ -15,19 +15,22 @@ from edgespec.export.model_writer import copy_text, round_model, write_model
 from edgespec.export.pipeline import open_source
 from edgespec.export.recipe import EXPORTER_VERSION
 from edgespec.loading import find_bundle
-from edgespec.progress import Progress
+from edgespec.names import locate
+from edgespec.names.origins import record_origin
+from edgespec.progress import Progress, silent
 from edgespec.sources import Facts, Source
 from edgespec.text.contract import first_difference
 from edgespec.text.tokenizer import load_tokenizer
 
 
-def open_reference(name: str) -> Bundle | Checkpoint:
-    return verified(find_bundle(name)) if is_bundle(name) else open_source(name)
+def open_reference(name: str, progress: Progress = silent) -> Bundle | Checkpoint:
+    found = locate(name, progress)
+    return verified(find_bundle(found)) if is_bundle(found) else open_source(found)
 
 
 def source_checkpoint(source: Name | None, facts: Facts, flag: str) -> Checkpoint:
     """The checkpoint that a model was made from. `source` is what the user named it by."""
-    if source and kind_of(source) == "checkpoint":
+    if source and kind_of(source := locate(source)) == "checkpoint":
         return open_checkpoint(source)
     recorded = facts.source
     lost = f"cannot find the checkpoint {recorded} that the model was made from: pass {flag}"
@@ -61,6 +64,7 @@ def check_same_tokens(model: Source, reference: Bundle | Checkpoint) -> None:
 def float_bundle(checkpoint: Checkpoint, progress: Progress) -> Bundle:
     files = str(checkpoint.folder.resolve()), file_states(checkpoint.folder)
     folder = shelf("references") / entry_name(checkpoint.name, files, EXPORTER_VERSION)
+    record_origin(folder, [checkpoint.folder])
     with contextlib.suppress(EdgespecError):  # absent or damaged: write it again
         return verified(open_bundle(folder))
     shutil.rmtree(folder, ignore_errors=True)
