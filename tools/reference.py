@@ -49,6 +49,7 @@ def commands() -> Iterator[str]:
     yield "# Commands"
     yield NOTICE
     yield "Exit status 2 is bad usage, and 1 any other failure."
+    yield "`edgespec --version` prints the version."
     for name, command in typer.main.get_command(app).commands.items():
         yield f"## `edgespec {name}`"
         yield one_line(command.help)

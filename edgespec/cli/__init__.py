@@ -3,6 +3,7 @@
 import io
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
@@ -13,6 +14,8 @@ from edgespec.cli.eval import evaluate
 from edgespec.cli.export import export
 from edgespec.cli.flags import with_flags
 from edgespec.cli.inspect import inspect
+from edgespec.cli.list import list_models
+from edgespec.cli.rm import rm
 from edgespec.cli.run import run
 from edgespec.cli.serve import serve
 from edgespec.cli.terminal import Notices, say
@@ -26,6 +29,26 @@ app = typer.Typer(
 )
 for command in (run, chat, export, bench, evaluate, inspect, doctor, serve):
     app.command("eval" if command is evaluate else None)(with_flags(command))
+app.command("list")(list_models)
+app.command()(rm)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"edgespec {version('edgespec')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
