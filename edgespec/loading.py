@@ -2,20 +2,24 @@
 
 import inspect
 import logging
+import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import ParamSpec
 
 from edgespec.backends.choice import BACKENDS, Hardware
+from edgespec.backends.contract import Backend
 from edgespec.backends.native.extension import chosen_kernels
 from edgespec.bundle.kinds import Name, gguf_path, kind_of
 from edgespec.bundle.layout import KV_MODES
-from edgespec.bundle.manifest import Bundle
+from edgespec.bundle.manifest import Bundle, EarlyExit
 from edgespec.bundle.reading import open_bundle, verified
 from edgespec.device import MAX_THREADS
 from edgespec.errors import UsageError
 from edgespec.export.cached import CachedExport
+from edgespec.export.recipe import EFFORTS
 from edgespec.gguf.keys import TARGET_NAME
 from edgespec.gguf.llama_library import library
 from edgespec.gguf.source import GgufFile
@@ -28,6 +32,10 @@ from edgespec.sources import Bundled, Source
 P = ParamSpec("P")
 
 _log = logging.getLogger("edgespec")
+_UNCALIBRATED = (
+    "%s was rounded with no calibration, to start sooner. Calibrating takes minutes, once, and on "
+    "SmolLM2 it cuts the loss by a third: edgespec pull %s --effort quick"
+)
 
 
 def _check_provider(name: str, value: object) -> None:
@@ -62,23 +70,23 @@ class Loading:
         one_of(KV_MODES),
     )
     draft_provider: str | None = option(None, "By default, the target's provider.", _check_provider)
+    effort: str | None = option(
+        None,
+        "Of a checkpoint's calibration: none, quick or best. By default, the best in the cache.",
+        one_of(EFFORTS),
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
 
     def open(self, progress: Progress = silent) -> Model:
-        source, draft = locate(self.source, progress), self.draft and locate(self.draft, progress)
-        return replace(self, source=source, draft=draft)._open(progress)
-
-    def _open(self, progress: Progress) -> Model:
-        hardware, draft = Hardware(self.backend, self.provider, self.threads), None
-        is_checkpoint = self.draft is not None and kind_of(self.draft) == "checkpoint"
-        if self.draft is not None and is_checkpoint and kind_of(self.source) == "checkpoint":
-            target = _exported([self.source, self.draft], hardware, progress)
-        else:
-            target = find_source(self.source, hardware, progress)
-            if self.draft is not None:
-                draft = find_source(self.draft, hardware if is_checkpoint else Hardware(), progress)
+        hardware, name = (
+            Hardware(self.backend, self.provider, self.threads),
+            locate(self.source, progress),
+        )
+        target, draft = self._sources(
+            name, self.draft and locate(self.draft, progress), hardware, progress
+        )
         bundles = [each.bundle for each in (target, draft) if isinstance(each, Bundled)]
         model = Model(
             target,
@@ -88,6 +96,7 @@ class Loading:
             context=self.context,
             kv=self.kv,
             files=[file for bundle in bundles for file in bundle.held.values()],
+            search=partial(_search, name, target, self.kv),
         )
         if self.draft is not None and not model.target.batch_invariant:
             _log.warning(
@@ -95,6 +104,20 @@ class Loading:
                 model.backend,
             )
         return model
+
+    def _sources(
+        self, name: Name, draft: Name | None, hardware: Hardware, progress: Progress
+    ) -> tuple[Source, Source | None]:
+        if draft is None:
+            return find_source(name, hardware, progress, self.effort), None
+        is_checkpoint = kind_of(draft) == "checkpoint"
+        together = is_checkpoint and kind_of(name) == "checkpoint"
+        if together and (pair := _exported([name, draft], hardware, progress, self.effort)):
+            return pair, None
+        target = find_source(name, hardware, progress, self.effort)
+        return target, find_source(
+            draft, hardware if is_checkpoint else Hardware(), progress, self.effort
+        )
 
     def _draft_hardware(self, targets: Hardware, same_kind: bool) -> Hardware:
         """Beside a target on ONNX Runtime's CPU provider, "cpu" means that too."""
@@ -116,33 +139,67 @@ def _opening(options: Callable[P, Loading]) -> Callable[P, Model]:
 load = _opening(Loading)
 
 
-def find_source(name: Name, hardware: Hardware, progress: Progress = silent) -> Source:
+def find_source(
+    name: Name, hardware: Hardware, progress: Progress = silent, effort: str | None = None
+) -> Source:
     name = locate(name, progress)
     kind, path = kind_of(name), gguf_path(name)
     backend = hardware.choose(kind, name).backend
     if kind == "bundle":
         return Bundled(verified(find_bundle(name)))
-    if path and backend == "gguf":
-        return GgufFile(path)
     if kind == "optimum":
         from edgespec.export.hf.optimum import read_optimum_folder
 
         return read_optimum_folder(Path(name).expanduser())
-    return _exported([path or name], hardware, progress)
+    if path and backend != "onnx":
+        file = GgufFile(path)
+        if file.tensors or hardware.choose_for(file).backend == "gguf":
+            return file
+    if exported := _exported(
+        [path or name], hardware, progress, effort or ("quick" if path else None)
+    ):
+        return exported
+    rounded = CachedExport([name], progress, "none", portable=False)
+    if not (bundle := rounded.existing_bundle()):
+        bundle = rounded.bundle()
+        if effort is None:
+            _log.warning(_UNCALIBRATED, name, shlex.quote(str(name)))
+    return Bundled(bundle)
 
 
 def find_bundle(name: Name, progress: Progress = silent) -> Bundle:
+    """One that ONNX Runtime can run too."""
     if kind_of(name := locate(name, progress)) == "bundle":
         return open_bundle(Path(name).expanduser())
-    return CachedExport([name], progress).bundle()
+    return _calibrated([name], progress) or CachedExport([name], progress, "none").bundle()
 
 
-def _exported(names: list[Name], hardware: Hardware, progress: Progress) -> Source:
-    """The backend's engine is looked for first, or nothing could run the export."""
-    backend, cached = hardware.choose("checkpoint").backend, CachedExport(names, progress)
+def _exported(
+    names: list[Name], hardware: Hardware, progress: Progress, effort: str | None
+) -> Source | None:
+    """None if plain rounding, of each model alone, is all that is needed.
+
+    The backend's engine is looked for first, or nothing could run the export.
+    """
+    backend = hardware.choose("checkpoint").backend
+    cached = CachedExport(names, progress, effort or "quick")
     if backend == "gguf":
         library()
         return cached.gguf(lambda folder: GgufFile(folder / TARGET_NAME))
     if backend == "native":
         chosen_kernels()
+        if effort in (None, "none"):
+            bundle = None if effort else _calibrated(names, progress)
+            return Bundled(bundle) if bundle else None
     return Bundled(cached.bundle())
+
+
+def _calibrated(names: list[Name], progress: Progress) -> Bundle | None:
+    found = (CachedExport(names, progress, each).existing_bundle() for each in ("best", "quick"))
+    return next(filter(None, found), None)
+
+
+def _search(name: Name, source: Source, kv: str | None, backend: Backend) -> EarlyExit:
+    from edgespec.export.early_exit.on_demand import found_early_exit
+
+    return found_early_exit([name], source, kv, backend)

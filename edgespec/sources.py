@@ -12,6 +12,7 @@ from edgespec.bundle import traffic
 from edgespec.bundle.kinds import Kind
 from edgespec.bundle.layout import TRIMMED_HEAD
 from edgespec.bundle.manifest import Bundle, StoredModel
+from edgespec.bundle.reading import Tensors, tensors_of
 from edgespec.bundle.tables import Tables, read_tables
 from edgespec.errors import EdgespecError
 from edgespec.text.codec import TextCodec
@@ -53,6 +54,10 @@ class Source(Protocol):
     def codec(self) -> TextCodec: ...
 
     @property
+    def tensors(self) -> Tensors | None:
+        """None if the native backend cannot run it."""
+
+    @property
     def tables(self) -> Tables | None: ...
 
     @property
@@ -87,6 +92,7 @@ class Bundled:
             agreement=learnt.draft_agreement if learnt else None,
             fingerprint=model.fingerprint,
         )
+        self.tensors = tensors_of(bundle, model)
         self.draft = Bundled(bundle, manifest.draft) if self.is_target and manifest.draft else None
 
     @cached_property
@@ -119,6 +125,7 @@ class OptimumFolder:
     codec: TextCodec
     tokenizer_file: TokenizerFile
     head_shape: tuple[int, int]  # the key heads, and their size
+    tensors: None = None
     tables: None = None
     draft: None = None
 

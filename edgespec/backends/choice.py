@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ from edgespec.backends.onnx.graphs import PACKING_SINCE
 from edgespec.bundle.graph_names import PACKED
 from edgespec.bundle.kinds import Kind
 from edgespec.bundle.layout import with_cache
-from edgespec.bundle.reading import Tensors, tensors_of
+from edgespec.bundle.reading import Tensors
 from edgespec.device import default_threads, starting_on_performance_cpus
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.sources import Bundled, OptimumFolder, Source
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from edgespec.gguf.source import GgufFile
 
 BACKENDS = ("auto", "native", "onnx", "gguf")
+_ENGINES = {"onnx": "ONNX Runtime", "gguf": "llama.cpp"}
 
 _log = logging.getLogger("edgespec")
 
@@ -44,34 +46,45 @@ class Hardware:
         if backend == "native" and provider not in (None, "cpu"):
             raise UsageError(f"the native backend runs on the CPU, not on {provider!r}")
         self.backend, self.provider, self.threads = backend, provider, threads or default_threads()
-        self._has_warned = False
+        self._warned_of: set[str] = set()
 
-    def choose(self, kind: Kind, name: object = "") -> Choice:
+    def choose(self, kind: Kind, name: object = "", unfit: str | None = None) -> Choice:
+        """`unfit` says why the native backend cannot run a GGUF file."""
         if kind == "optimum" and self.backend not in ("auto", "onnx"):
             raise UsageError(f"{name} holds optimum's graph, which only the onnx backend runs")
         if kind == "bundle" and self.backend == "gguf":
             raise UsageError(f"{name} is a bundle: for the gguf backend, export with --format gguf")
         if self.backend != "auto":
             return Choice(self.backend, "it was asked for")
-        if kind in ("gguf", "optimum"):
-            return Choice("gguf" if kind == "gguf" else "onnx", "it runs the file as it is")
+        if kind == "optimum":
+            return Choice("onnx", "it runs the file as it is")
+        if kind == "gguf" and self.provider not in (None, "cpu"):
+            return Choice("gguf", f"it has the provider {self.provider}")
+        if kind == "gguf" and (reason := unfit or why_not_native()):
+            return Choice("gguf", reason, is_slower=True)
         if self.provider not in (None, "cpu"):
             return Choice("onnx", f"it has the provider {self.provider}")
         if reason := why_not_native():
             return Choice("onnx", reason, is_slower=True)
         return Choice("native", "it is the fastest on a CPU")
 
+    def choose_for(self, source: Source) -> Choice:
+        unfit = cast("GgufFile", source).why_not_native if source.kind == "gguf" else None
+        return self.choose(source.kind, source.location, unfit)
+
     def open(self, source: Source, context: int | None = None, kv: str | None = None) -> Backend:
-        choice = self.choose(source.kind, source.location)
+        choice = self.choose_for(source)
         context = min(context or source.facts.context, source.facts.context)
         _log.info("%s runs on %s, because %s", source.facts.source, choice.backend, choice.reason)
-        if choice.is_slower and not self._has_warned:
-            self._has_warned = True
-            _log.warning("running on ONNX Runtime, which is slower, because %s", choice.reason)
+        if choice.is_slower and choice.reason not in self._warned_of:
+            self._warned_of.add(choice.reason)
+            engine = _ENGINES[choice.backend]
+            _log.warning("running on %s, which is slower, because %s", engine, choice.reason)
+        if choice.backend == "native" and (tensors := source.tensors):
+            model = with_cache(tensors.description, kv) if kv else tensors.description
+            return self.open_native(dataclasses.replace(tensors, description=model), context)
         if isinstance(source, Bundled):
             model = with_cache(source.model, kv) if kv else source.model
-            if choice.backend == "native":
-                return self.open_native(tensors_of(source.bundle, model), context)
             return self._open_onnx(Bundled(source.bundle, model), context, kv)
         if isinstance(source, OptimumFolder):
             from edgespec.backends.onnx.optimum import open_optimum

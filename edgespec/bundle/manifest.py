@@ -121,6 +121,11 @@ class Tensor:
     scales_offset: int | None = None
 
     @property
+    def format(self) -> str:
+        """How the native backend reads its rows."""
+        return self.precision
+
+    @property
     def value_bytes(self) -> int:
         return math.prod(self.shape) * BITS[self.precision] // 8
 

@@ -15,6 +15,7 @@ from edgespec.cli.export import export
 from edgespec.cli.flags import with_flags
 from edgespec.cli.inspect import inspect
 from edgespec.cli.list import list_models
+from edgespec.cli.pull import pull
 from edgespec.cli.rm import rm
 from edgespec.cli.run import run
 from edgespec.cli.serve import serve
@@ -27,7 +28,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, chat, export, bench, evaluate, inspect, doctor, serve):
+for command in (run, chat, pull, export, bench, evaluate, inspect, doctor, serve):
     app.command("eval" if command is evaluate else None)(with_flags(command))
 app.command("list")(list_models)
 app.command()(rm)

@@ -22,6 +22,7 @@ from edgespec.cache import (
 )
 from edgespec.errors import EdgespecError
 from edgespec.export.recipe import EXPORTER_VERSION, Recipe
+from edgespec.gguf.header import read_header
 from edgespec.names.origins import record_origin
 from edgespec.progress import Progress
 
@@ -36,12 +37,23 @@ _log = logging.getLogger("edgespec")
 class CachedExport:
     """Of a target, or a target and its draft. A changed source is exported again."""
 
-    def __init__(self, sources: Sequence[Name], progress: Progress) -> None:
-        self._sources, self._progress = sources, progress
+    def __init__(
+        self,
+        sources: Sequence[Name],
+        progress: Progress,
+        effort: str = "quick",
+        portable: bool = True,
+    ) -> None:
+        """With no calibration, one that is not `portable` serves the native backend alone."""
+        self._sources, self._progress, self._effort = sources, progress, effort
+        self._portable = portable or effort != "none"
         self._checkpoints: list[Checkpoint] = []
 
     def bundle(self) -> Bundle:
-        return self._entry("bundles", lambda at: verified(open_bundle(at)), self._fill_bundle)
+        return self._entry("bundles", _open_bundle, self._fill_bundle)
+
+    def existing_bundle(self) -> Bundle | None:
+        return self._existing("bundles", _open_bundle)
 
     def gguf(self, open_: Callable[[Path], Opened]) -> Opened:
         return self._entry("gguf", open_, self._fill_gguf)
@@ -50,17 +62,24 @@ class CachedExport:
     def _models(self) -> "tuple[Checkpoint, Checkpoint | None]":
         return self._checkpoints[0], next(iter(self._checkpoints[1:]), None)
 
+    @property
+    def _prefix(self) -> str:
+        places = [hub_id(source) or str(_local(source)) for source in self._sources]
+        return entry_name(places[0], places[1:], EXPORTER_VERSION, self._effort, self._portable)
+
+    def _existing(self, name: Shelf, open_: Callable[[Path], Opened]) -> Opened | None:
+        pattern = "-".join([self._prefix, *map(_version, self._sources)])
+        for folder in (cache_folder() / name).glob(pattern):
+            with contextlib.suppress(EdgespecError):  # damaged: export it again
+                return open_(folder)
+        return None
+
     def _entry(
         self, name: Shelf, open_: Callable[[Path], Opened], fill: Callable[[Path], None]
     ) -> Opened:
-        places = [hub_id(source) or str(_local(source)) for source in self._sources]
-        prefix = entry_name(places[0], places[1:], EXPORTER_VERSION)
-        if not self._checkpoints:
-            pattern = "-".join([prefix, *map(_version, self._sources)])
-            for folder in (cache_folder() / name).glob(pattern):
-                record_origin(folder, self._sources)  # an older release kept none
-                with contextlib.suppress(EdgespecError):  # damaged: export it again
-                    return open_(folder)
+        if not self._checkpoints and (found := self._existing(name, open_)):
+            return found
+        prefix = self._prefix
         try:
             from edgespec.export.pipeline import open_source
             from edgespec.export.resuming import exclusive
@@ -80,18 +99,22 @@ class CachedExport:
                 return open_(folder)
         except ImportError as error:
             raise EdgespecError(
-                f"{places[0]} is not a bundle, and exporting it needs the package {error.name}"
+                f"{self._sources[0]} is not a bundle, "
+                f"and exporting it needs the package {error.name}"
             ) from error
 
     def _fill_bundle(self, folder: Path) -> None:
         from edgespec.export.pipeline import Export
+        from edgespec.export.uncalibrated import write_uncalibrated
 
         target, draft = self._models
-        export = Export(
-            Recipe(target.name, draft.name if draft else None), target, draft, self._progress
-        )
-        if draft:
-            alone = CachedExport(self._sources[:1], self._progress)
+        recipe = Recipe(target.name, draft.name if draft else None, effort=self._effort)
+        if not self._portable:
+            write_uncalibrated(recipe, target, draft, folder, self._progress, portable=False)
+            return
+        export = Export(recipe, target, draft, self._progress)
+        if draft and self._effort != "none":
+            alone = CachedExport(self._sources[:1], self._progress, self._effort)
             alone._checkpoints = [target]
             export.extend(alone.bundle(), folder)
         elif note := export.fill(folder, keeps_answers=True).manifest.settings.get("conversion"):
@@ -105,6 +128,10 @@ class CachedExport:
         write_gguf_folder(self.bundle(), *self._models, None, folder, self._progress)
 
 
+def _open_bundle(folder: Path) -> Bundle:
+    return verified(open_bundle(folder))
+
+
 def _local(source: Name) -> Path:
     try:
         return (gguf_path(source) or Path(source)).expanduser().resolve()
@@ -116,7 +143,8 @@ def _version(source: Name, opened: "Checkpoint | None" = None) -> str:
     """A hash of the source's revision or files. With no network, a pattern for any revision."""
     if not hub_id(source):
         with contextlib.suppress(OSError):  # opening it will say what is wrong
-            return short_hash(file_states(_local(source)))
+            parts = read_header(path).parts if (path := gguf_path(source)) else [_local(source)]
+            return short_hash([file_states(part) for part in parts])
         return "absent"
     from edgespec.export.hf.hub import latest_revision
 

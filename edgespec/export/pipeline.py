@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from edgespec.bundle.writing import staged_folder, workspace, write_manifest
 from edgespec.cache import entry_name, file_states
 from edgespec.errors import EdgespecError
 from edgespec.export.calibrate import calibration
+from edgespec.export.calibrate.answers import Sample
 from edgespec.export.calibrate.calibration import Calibration
 from edgespec.export.calibrate.conversion import describe_conversion, kept_precisions
 from edgespec.export.calibrate.target import refine_target
@@ -36,6 +38,7 @@ from edgespec.export.model_writer import (
 from edgespec.export.onnx.graphs import write_graphs
 from edgespec.export.recipe import EXPORTER_VERSION, Recipe
 from edgespec.export.resuming import resumable_folder
+from edgespec.export.uncalibrated import write_uncalibrated
 from edgespec.names import locate
 from edgespec.progress import Progress, by_bytes, silent
 from edgespec.runtime.sequence import CachedSequence
@@ -102,6 +105,11 @@ class Export:
     def fill(self, folder: Path, *, early_exit: bool = True, keeps_answers: bool = False) -> Bundle:
         """With `keeps_answers`, `extend` can give the bundle a draft later."""
         recipe, target, text, progress = self._recipe, self.target, self._text, self._progress
+        if recipe.effort == "none":
+            bundle = write_uncalibrated(recipe, target, self.draft, folder, progress)
+            _check_output(bundle, bundle.manifest.target, text)
+            settings = bundle.manifest.settings | self._conversion(bundle, text.samples)
+            return write_manifest(folder, dataclasses.replace(bundle.manifest, settings=settings))
         copy_licences(target, folder, "target")
 
         # Plain rounding is good enough to write the answers that the final weights are fitted to.
@@ -131,11 +139,7 @@ class Export:
             bundle = write_manifest(folder, manifest)
             _check_output(bundle, refined, text)
             manifest = self._with_draft(manifest, folder, work)
-            if target.folder.is_file():
-                progress("Measuring the conversion's loss", 0)
-                last = [sample.tokens for sample in text.answered[-_CONVERSION_SAMPLES:]]
-                settings["conversion"] = describe_conversion(target, bundle, last)
-                progress("Measuring the conversion's loss", 1)
+            settings |= self._conversion(bundle, text.answered)
             found = None
             if early_exit and why_not_native() is None:
                 found = prepare_early_exit(bundle, recipe, text.answered, work, progress)
@@ -163,6 +167,16 @@ class Export:
                 shutil.copyfile(base.folder / name, folder / name)
         with resumable_folder(self._work_name(), self.target, self.draft) as work:
             return write_manifest(folder, self._with_draft(base.manifest, folder, work))
+
+    def _conversion(self, bundle: Bundle, samples: Sequence[Sample]) -> dict[str, str]:
+        """Of a GGUF file's weights."""
+        if not self.target.folder.is_file():
+            return {}
+        self._progress("Measuring the conversion's loss", 0)
+        last = [sample.tokens for sample in samples[-_CONVERSION_SAMPLES:]]
+        described = describe_conversion(self.target, bundle, last)
+        self._progress("Measuring the conversion's loss", 1)
+        return {"conversion": described}
 
     def _work_name(self) -> str:
         """Only what decides the saved steps counts, so that other flags may change on resuming."""

@@ -13,7 +13,8 @@ from edgespec.options import REQUIRED, as_flag, check_integer, check_options, on
 # Raise it whenever the same inputs should give another export: cached ones are then made again.
 EXPORTER_VERSION = 3
 
-_CALIBRATION_TOKENS = {"quick": 1536, "best": 6144}
+_CALIBRATION_TOKENS = {"none": 0, "quick": 1536, "best": 6144}
+EFFORTS = tuple(_CALIBRATION_TOKENS)
 _ADAPTER_TOKENS = 32768
 _FIXED_CONTEXT, _MOST_FIXED_ROWS, _MOST_FIXED_GRAPHS = 1024, 256, 8
 
@@ -44,7 +45,9 @@ class Recipe:
         one_of(KV_MODES),
     )
     effort: str = option(
-        "quick", "quick, or best: slower to export, less loss.", one_of(_CALIBRATION_TOKENS)
+        "quick",
+        "Of calibration: none, quick or best. More takes longer, and loses less.",
+        one_of(EFFORTS),
     )
     trim_vocab: int | None = option(
         None, "Rows in the draft's head; 0 is all. By default, the fastest.", whole(0), metavar="N"
@@ -69,6 +72,10 @@ class Recipe:
             raise UsageError("--trim-vocab trims the draft's head, so it needs --draft")
         if self.effort == "best" and self.precision != "int4":
             raise UsageError("--effort best improves 4-bit rounding, so it needs --weights int4")
+        fitted = {"--calibration": self.calibration, "--lora-drop": self.lora_drop}
+        for flag, value in (fitted | {"--trim-vocab": self.trim_vocab}).items():
+            if value and self.effort == "none":
+                raise UsageError(f"{flag} needs calibration, so it cannot go with --effort none")
         if self.tables_from_calibration and self.calibration is None:
             raise UsageError("--tables-from-calibration needs --calibration")
         for rows in self.fixed_rows:

@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from edgespec.bundle.layout import (
 )
 from edgespec.bundle.manifest import Architecture, Precision, Tensor
 from edgespec.bundle.reading import StoredRows
+from edgespec.device import default_threads
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.quant import grid
 
@@ -26,6 +28,7 @@ Progress = Callable[[int, int], None]  # bytes written, bytes in all
 Quantizer = Callable[[str, slice, NDArray[np.float32], Precision], grid.Quantized]
 
 SLAB_WEIGHTS = 1 << 22
+_MOST_THREADS, _SLABS_AHEAD = 4, 32  # each thread holds about 70 MB
 
 
 class WeightSource(Protocol):
@@ -89,23 +92,41 @@ def write_weights(
     tensors: Mapping[str, Tensor],
     read: Callable[[str, slice], StoredRows],
     progress: Progress = lambda done, total: None,
+    *,
+    in_order: bool = True,
 ) -> None:
+    """Unless slabs must be read `in_order`, several threads read them."""
     done, total = 0, sum(tensor.nbytes for tensor in tensors.values())
-    with path.open("wb") as file:
-        for name, tensor in tensors.items():
-            count = tensor.shape[0]
-            step = max(SLAB_WEIGHTS // tensor.shape[-1], 1) if len(tensor.shape) == 2 else count
-            places = (tensor.offset, tensor.value_bytes), (tensor.scales_offset, tensor.scale_bytes)
-            for start in range(0, count, step):
-                rows = slice(start, min(start + step, count))
-                for (offset, size), array in zip(places, read(name, rows), strict=True):
-                    if offset is None or array is None:
-                        continue
-                    if array.nbytes != size // count * (rows.stop - start):
-                        raise ValueError(f"a slab of {name} has the wrong size")
-                    file.seek(offset + size // count * start)
-                    done += file.write(np.ascontiguousarray(array).data)
+    slabs = [(name, rows) for name, tensor in tensors.items() for rows in _slabs(tensor)]
+    threads = 1 if in_order else min(default_threads(), _MOST_THREADS)
+    with path.open("wb") as file, ThreadPoolExecutor(threads) as pool:
+        mapping = map if in_order else pool.map
+        for first in range(0, len(slabs), _SLABS_AHEAD):
+            batch = slabs[first : first + _SLABS_AHEAD]
+            arrays = mapping(read, *zip(*batch, strict=True))
+            for (name, rows), stored in zip(batch, arrays, strict=True):
+                done += _write_slab(file, name, tensors[name], rows, stored)
                 progress(done, total)
+
+
+def _slabs(tensor: Tensor) -> list[slice]:
+    count = tensor.shape[0]
+    step = max(SLAB_WEIGHTS // tensor.shape[-1], 1) if len(tensor.shape) == 2 else count
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _write_slab(file: BinaryIO, name: str, tensor: Tensor, rows: slice, stored: StoredRows) -> int:
+    places = (tensor.offset, tensor.value_bytes), (tensor.scales_offset, tensor.scale_bytes)
+    written = 0
+    for (offset, size), array in zip(places, stored, strict=True):
+        if offset is None or array is None:
+            continue
+        row_bytes = size // tensor.shape[0]
+        if array.nbytes != row_bytes * (rows.stop - rows.start):
+            raise ValueError(f"a slab of {name} has the wrong size")
+        file.seek(offset + row_bytes * rows.start)
+        written += file.write(np.ascontiguousarray(array).data)
+    return written
 
 
 def encoding(

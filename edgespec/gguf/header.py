@@ -4,9 +4,11 @@ The gguf package's reader trusts every count, and takes seconds over a large voc
 """
 
 import math
+import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -21,6 +23,27 @@ _MAX_NAMES = 1 << 16  # keys, or tensors
 _MAX_DIMENSIONS = 4
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.ASCII | re.DOTALL | re.IGNORECASE)
+_SHARED_BY_PARTS = ("split.count", "split.tensors.count")
+# The types that the native backend runs, by number: a name, and a block's weights and bytes.
+# The gguf package knows the rest, but is slow to import.
+_TYPES = {
+    0: ("F32", 1, 4),
+    1: ("F16", 1, 2),
+    2: ("Q4_0", 32, 18),
+    3: ("Q4_1", 32, 20),
+    6: ("Q5_0", 32, 22),
+    7: ("Q5_1", 32, 24),
+    8: ("Q8_0", 32, 34),
+    12: ("Q4_K", 256, 144),
+    13: ("Q5_K", 256, 176),
+    14: ("Q6_K", 256, 210),
+    20: ("IQ4_NL", 32, 18),
+    23: ("IQ4_XS", 256, 136),
+    30: ("BF16", 1, 2),
+    39: ("MXFP4", 32, 17),
+}
+NATIVE_TYPES = tuple(name for name, _, _ in _TYPES.values())
 
 Value = TypeVar("Value", int, float, str, bool, list[Any])
 
@@ -29,7 +52,8 @@ Value = TypeVar("Value", int, float, str, bool, list[Any])
 class GgufTensor:
     kind: str  # such as Q4_0
     shape: tuple[int, ...]  # outputs first, as numpy has it
-    offset: int  # in the file
+    path: Path  # of the part that holds it
+    offset: int
     nbytes: int  # 0 if the kind is newer than the gguf package
 
 
@@ -47,6 +71,10 @@ class GgufHeader:
         if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise self.damage(f"{key} is {value!r:.60}, which is no usable {kind.__name__}")
         return value
+
+    @property
+    def parts(self) -> list[Path]:
+        return list(dict.fromkeys([self.path, *(each.path for each in self.tensors.values())]))
 
     def token_ids(self, key: str) -> list[int]:
         ids, size = self.get(key, list, []), len(self.get("tokenizer.ggml.tokens", list))
@@ -79,6 +107,36 @@ class GgufHeader:
 
 
 def read_header(path: Path) -> GgufHeader:
+    """Of a whole file, or of a first part, with the tensors of all parts."""
+    first = _read_part(path)
+    if (count := first.get("split.count", int, 1)) <= 1:
+        return first
+    named = _PART.fullmatch(path.name)
+    if not named or int(named[3]) != count:
+        raise EdgespecError(
+            f"{path} is one of {count} parts, which are found by names such as "
+            f"model-00001-of-{count:05}.gguf"
+        )
+    paths = [path.with_name(f"{named[1]}-{n + 1:05}-of-{named[3]}{named[4]}") for n in range(count)]
+    if path != paths[0]:
+        raise EdgespecError(f"{path} is not the first of its parts: name {paths[0].name}")
+    tensors: dict[str, GgufTensor] = {}
+    for number, place in enumerate(paths):
+        if not place.exists():
+            raise EdgespecError(f"{place} is missing: it is part {number + 1} of {count}")
+        part = _read_part(place) if number else first
+        same = all(part.metadata.get(k) == first.metadata.get(k) for k in _SHARED_BY_PARTS)
+        if not same or part.get("split.no", int) != number or tensors.keys() & part.tensors.keys():
+            raise EdgespecError(f"{place} is not part {number + 1} of {path.name}")
+        tensors |= part.tensors
+        if len(tensors) > _MAX_NAMES:
+            raise first.damage(f"its parts have more than {_MAX_NAMES:,} tensors")
+    if len(tensors) != first.get("split.tensors.count", int, len(tensors)):
+        raise first.damage(f"its parts have {len(tensors)} tensors, which is not what it lists")
+    return GgufHeader(path, first.metadata, tensors)
+
+
+def _read_part(path: Path) -> GgufHeader:
     try:
         if not path.is_file():
             raise EdgespecError(f"{path} is missing")
@@ -86,6 +144,13 @@ def read_header(path: Path) -> GgufHeader:
             return _Reader(path, file).header()
     except OSError as error:
         raise EdgespecError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _rare_type(kind: int) -> tuple[str, int, int]:
+    from gguf import GGML_QUANT_SIZES
+
+    known = ((each.name, *sizes) for each, sizes in GGML_QUANT_SIZES.items() if each == kind)
+    return next(known, (f"type {kind}", 1, 0))
 
 
 class _Reader:
@@ -120,16 +185,18 @@ class _Reader:
             raise EdgespecError(f"{self._path} is damaged: its alignment is no power of two")
         data = self._place + -self._place % alignment
         tensors = {name: self._tensor(name, data, *entry) for name, entry in entries.items()}
+        in_order = sorted(tensors, key=lambda name: tensors[name].offset)
+        for name, following in pairwise(name for name in in_order if tensors[name].nbytes):
+            if tensors[name].offset + tensors[name].nbytes > tensors[following].offset:
+                self._reading = f"the tensor {name!a:.80}"
+                raise self._damage(f"overlaps {following!a:.80}")
         return GgufHeader(self._path, metadata, tensors)
 
     def _tensor(
         self, name: str, data: int, shape: tuple[int, ...], kind: int, offset: int
     ) -> GgufTensor:
-        from gguf import GGML_QUANT_SIZES
-
         self._reading = f"the tensor {name!a:.80}"
-        known = next((each for each in GGML_QUANT_SIZES if each == kind), None)
-        block, block_bytes = (1, 0) if known is None else GGML_QUANT_SIZES[known]
+        called, block, block_bytes = _TYPES.get(kind) or _rare_type(kind)
         if shape[-1] % block:
             raise self._damage("is no whole number of blocks wide")
         nbytes = math.prod(shape) // block * block_bytes
@@ -138,9 +205,7 @@ class _Reader:
                 f"{self._path} is truncated: it has {self._size:,} bytes, "
                 f"and {self._reading} ends at {end:,}"
             )
-        return GgufTensor(
-            f"type {kind}" if known is None else known.name, shape, data + offset, nbytes
-        )
+        return GgufTensor(called, shape, self._path, data + offset, nbytes)
 
     def _name(self, taken: Mapping[str, object], what: str) -> str:
         name = self._text()

@@ -1,4 +1,4 @@
-"""Any GGUF file that llama.cpp runs. One that edgespec wrote also names its draft and tables."""
+"""Any GGUF file. One that edgespec wrote also names its draft and tables."""
 
 from __future__ import annotations
 
@@ -11,16 +11,22 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from edgespec.bundle.kinds import Kind
+from edgespec.bundle.layout import KV_MODES, with_cache
+from edgespec.bundle.reading import Tensors
 from edgespec.bundle.tables import Tables, read_tables_file
 from edgespec.errors import EdgespecError, UsageError
-from edgespec.gguf import keys, trial
+from edgespec.gguf import keys, trial, vocabulary
 from edgespec.gguf.header import GgufHeader, read_header
+from edgespec.gguf.llama_library import library
+from edgespec.gguf.tensors import native_tensors
 from edgespec.gguf.tokenizer import LlamaTokenizer
 from edgespec.integrity import OpenFile
 from edgespec.sources import Facts
 from edgespec.text.codec import TextCodec
+from edgespec.text.contract import Tokenizer
 from edgespec.text.grammar import GrammarFactory
 from edgespec.text.template import ChatTemplate
+from edgespec.text.tokenizer import load_tokenizer
 
 EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 SPARE_CELLS = 128  # in llama.cpp's cache, for draft tokens when the context is nearly full
@@ -47,26 +53,48 @@ class GgufFile:
             if not table or table.shape[1:] != (self.facts.hidden,):
                 raise self.trimmed.damage(f"it is no trimmed copy of {path.name}")
             self.facts = dataclasses.replace(self.facts, trimmed_rows=table.shape[0])
+        self.tensors, self.why_not_native = None, None
+        try:
+            self.tensors = self._native_tensors()
+        except EdgespecError as error:  # llama.cpp knows more, and is left to judge
+            self.why_not_native = str(error)
+
+    def _native_tensors(self) -> Tensors:
+        tensors = native_tensors(self.header, self.facts.source)
+        vocabulary.check_rules(self.header)
+        if (kv := self.header.get(keys.CACHE, str, "f16")) not in KV_MODES:
+            raise self.header.damage(f"{keys.CACHE} is {kv!r:.40}")
+        return dataclasses.replace(tensors, description=with_cache(tensors.description, kv))
 
     @cached_property
     def _tokenizer(self) -> LlamaTokenizer:
         if self.header.get("tokenizer.ggml.model", str) in ("none", "no_vocab"):
             raise EdgespecError(f"{self.location} has no tokenizer")
+        try:
+            library()
+        except EdgespecError as error:
+            raise EdgespecError(
+                f"{self.why_not_native}. Only llama.cpp may run it, but {error}"
+            ) from None
         self.try_once()
         return LlamaTokenizer(self.location)
 
     @cached_property
     def codec(self) -> TextCodec:
-        tokenizer, template = self._tokenizer, self.header.get("tokenizer.chat_template", str, "")
-        special = {
-            name: tokenizer.token_bytes(token).decode(errors="replace")
-            for name, token in (
-                ("bos_token", tokenizer.begin_token),
-                ("eos_token", tokenizer.end_token),
-            )
-        }
-        stops = [*tokenizer.stop_tokens, *self.header.token_ids(keys.STOP_TOKENS)]
-        return TextCodec(tokenizer, ChatTemplate(template, special) if template else None, stops)
+        """llama.cpp's tokenizer serves only a file that needs llama.cpp anyway."""
+        header = self.header
+        tokenizer: Tokenizer
+        if self.tensors:
+            tokenizer = load_tokenizer(vocabulary.tokenizer_file(header))
+            special, stops = vocabulary.special_tokens(header), vocabulary.end_tokens(header)
+        else:
+            tokenizer = theirs = self._tokenizer
+            ids = {"bos_token": theirs.begin_token, "eos_token": theirs.end_token}
+            special = {key: theirs.token_bytes(ids[key]).decode(errors="replace") for key in ids}
+            stops = (*theirs.stop_tokens, *header.token_ids(keys.STOP_TOKENS))
+        source = header.get("tokenizer.chat_template", str, "")
+        template = ChatTemplate(source, special) if source else None
+        return TextCodec(tokenizer, template, stops, self.facts.vocabulary)
 
     @cached_property
     def tables(self) -> Tables | None:
@@ -91,11 +119,12 @@ class GgufFile:
 
             return lltokenizer_from_vocab(self._tokenizer.vocabulary, **settings)
 
-        return GrammarFactory(index, self.facts.vocabulary, self.codec.stop_tokens)
+        tokenizer = vocabulary.tokenizer_file(self.header) if self.tensors else index
+        return GrammarFactory(tokenizer, self.facts.vocabulary, self.codec.stop_tokens)
 
     def try_once(self) -> None:
         if not self.trusted:
-            trial.try_once(self.location)
+            trial.try_once(self.header.parts)
             self.trusted = True
 
     def _beside(self, key: str) -> Path | None:
@@ -112,27 +141,29 @@ class GgufFile:
 
 def _facts(header: GgufHeader) -> Facts:
     kind = header.get("general.architecture", str)
+    if not any(key.startswith(f"{kind}.") for key in header.metadata):
+        raise header.damage(f"it names the architecture {kind!r:.60}, and has no settings for it")
     hidden, context = (header.get(f"{kind}.{k}_length", int) for k in ("embedding", "context"))
     if "rope_factors_long.weight" in header.tensors:
         # llama.cpp rotates keys by other factors once its cache is larger than this.
         context = header.get(f"{kind}.rope.scaling.original_context_length", int) - SPARE_CELLS
-    vocabulary = len(header.get("tokenizer.ggml.tokens", list))
-    if min(hidden, context, vocabulary) < 1:
+    tokens = len(header.get("tokenizer.ggml.tokens", list))
+    if min(hidden, context, tokens) < 1:
         raise header.damage("its width, context or vocabulary is empty")
     body = [tensor for name, tensor in header.tensors.items() if name not in (EMBEDDING, _HEAD)]
     head = header.tensors.get(_HEAD) or header.tensors.get(EMBEDDING)
-    if head and head.shape[0] != vocabulary:
-        raise header.damage(f"it has {vocabulary} tokens, but a head of {head.shape[0]} rows")
+    if head and head.shape[0] != tokens:
+        raise header.damage(f"it has {tokens} tokens, but a head of {head.shape[0]} rows")
     kinds = Counter(tensor.kind for tensor in body if len(tensor.shape) > 1).most_common(1)
     return Facts(
         source=header.get("general.name", str, "") or header.path.stem,
-        vocabulary=vocabulary,
+        vocabulary=tokens,
         hidden=hidden,
         context=context,
         precision=_PRECISIONS.get(kinds[0][0], kinds[0][0]) if kinds else "unknown",
-        file_bytes=header.path.stat().st_size,
+        file_bytes=sum(path.stat().st_size for path in header.parts),
         body_bytes=max(sum(tensor.nbytes for tensor in body), 1),
-        head_row_bytes=head.nbytes // vocabulary if head else 0,
+        head_row_bytes=head.nbytes // tokens if head else 0,
         body_weights=max(sum(math.prod(tensor.shape) for tensor in body), 1),
         fingerprint=header.get(keys.FINGERPRINT, str, "") or None,
     )

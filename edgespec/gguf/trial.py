@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from edgespec.cache import file_states, shelf, short_hash
@@ -15,9 +16,10 @@ _SECONDS, _BYTES_A_SECOND = 30, 5e6  # allows for a very slow disk
 _VERSION = 1
 
 
-def try_once(path: Path) -> None:
+def try_once(parts: Sequence[Path]) -> None:
     """A file that has passed is not tried again until it, or llama.cpp, changes."""
-    mark = f"{short_hash(str(path.resolve()), file_states(path), describe_build())}.v{_VERSION}"
+    path, states = parts[0], [file_states(part) for part in parts]
+    mark = f"{short_hash(str(path.resolve()), states, describe_build())}.v{_VERSION}"
     with contextlib.suppress(EdgespecError, OSError):
         if (shelf("trials") / mark).exists():
             return
@@ -25,11 +27,11 @@ def try_once(path: Path) -> None:
         return
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "edgespec.backends.llamacpp.opening", path.resolve()],
+            [sys.executable, "-P", "-m", "edgespec.backends.llamacpp.opening", path.absolute()],
             env=os.environ | {"GGML_NO_BACKTRACE": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_SECONDS + path.stat().st_size / _BYTES_A_SECOND,
+            timeout=_SECONDS + sum(part.stat().st_size for part in parts) / _BYTES_A_SECOND,
         )
     except subprocess.TimeoutExpired:
         raise EdgespecError(f"{path} is damaged: llama.cpp does not finish loading it") from None

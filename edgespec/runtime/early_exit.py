@@ -167,7 +167,7 @@ class Depths:
     def _lora_drop(self, setting: LoRADrop, start: int) -> Schedule:
         if not (self.found and self.found.adapters):
             raise EdgespecError(
-                "lora-drop needs adapters, and this bundle has none: export it with --lora-drop"
+                "lora-drop needs adapters, and this model has none: export it with --lora-drop"
             )
         period = setting.period
         # With or without adapters the same sublayers go, so that the two can be compared.
@@ -223,6 +223,6 @@ def describe_loss(depths: Depths, setting: EarlyExitSetting, schedule: Schedule)
         return f"{text}. Export did not measure this setting's loss; edgespec eval does"
     loss = min(losses, key=lambda loss: abs(1 / loss.speedup - 1 / speedup))
     return (
-        f"{text}. At export, {loss.speedup:.2f}x kept the full model's top token "
+        f"{text}. On calibration text, {loss.speedup:.2f}x kept the full model's top token "
         f"{loss.agreement:.0%} of the time, with a KL of {loss.kl:.2f}"
     )

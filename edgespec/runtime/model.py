@@ -8,13 +8,14 @@ import math
 import numbers
 import os
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from edgespec.backends.choice import Hardware
-from edgespec.backends.contract import Logits
+from edgespec.backends.contract import Backend, Logits
+from edgespec.bundle.manifest import EarlyExit
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.integrity import OpenFile
 from edgespec.options import check_integer, taking
@@ -23,12 +24,14 @@ from edgespec.runtime.early_exit import (
     Depths,
     EarlyExitSetting,
     Schedule,
+    SkipDecode,
     describe_loss,
     parse_early_exit,
 )
 from edgespec.runtime.results import Chunk, Result
 from edgespec.runtime.scheduler import Scheduler
 from edgespec.runtime.settings import Settings
+from edgespec.runtime.speculate.common import common_tables
 from edgespec.runtime.speculate.drafters.draft_model import DraftModel
 from edgespec.runtime.speculate.speculation import Speculation
 from edgespec.sources import Bundled, Source, check_same_tokens
@@ -54,12 +57,20 @@ class Model:
         context: int | None = None,
         kv: str | None = None,
         files: Iterable[OpenFile] = (),
+        search: Callable[[Backend], EarlyExit] | None = None,
     ) -> None:
-        """`draft` takes the place of the source's own. `files` are closed with the model."""
+        """`draft` takes the place of the source's own. `files` are closed with the model.
+
+        `search` finds the layers to skip, on `native`, where the source does not say.
+        """
         self.source, self.draft_source, self.hardware = source, draft or source.draft, hardware
         self.codec, self.depths = source.codec, None
         if isinstance(source, Bundled) and source.is_target:
             self.depths = Depths(source.model, source.bundle.manifest.early_exit)
+        is_native = hardware.choose_for(source).backend == "native"
+        if is_native and source.tensors and not self.depths:
+            self.depths = Depths(source.tensors.description, None)
+        self._search = search if is_native else None
         if context is not None:
             check_integer("context", context, 1, source.facts.context)
         if draft:
@@ -67,16 +78,16 @@ class Model:
         with contextlib.ExitStack() as closing:
             for file in files:
                 closing.callback(file.close)
-            drafter = None
+            drafter, tables = None, source.tables or common_tables(source)
             if self.draft_source:
                 backend = (draft_hardware or hardware).open(
                     self.draft_source, context or source.facts.context
                 )
                 closing.callback(backend.close)
-                drafter = DraftModel(backend, self.draft_source, source)
+                drafter = DraftModel(backend, self.draft_source, source, tables)
             self.target = hardware.open(source, context, kv)
             closing.callback(self.target.close)
-            self.speculation = Speculation(self.target, source.tables, drafter, self.depths)
+            self.speculation = Speculation(self.target, tables, drafter, self.depths)
             control_tokens = frozenset({*self.codec.tokenizer.special_ids, *self.codec.stop_tokens})
             self.scheduler = Scheduler(
                 self.target, self.speculation, control_tokens, closing.pop_all().close
@@ -161,10 +172,21 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def find_layers_to_skip(self) -> None:
+        def find() -> None:
+            if self._search and self.depths and not self.depths.found:
+                self.depths.found = self._search(self.target)
+                self.speculation.offer_self(self.depths)
+
+        if self._search and self.depths and not self.depths.found:
+            self.scheduler.between_answers(find)
+
     def _answers(
         self, caller: Caller, prompts: Iterable[Prompt], settings: Settings
     ) -> list[Answer]:
         self._check_open()
+        if "self" in settings.named_drafters:
+            self.find_layers_to_skip()
         self.speculation.check(settings)
         encoded, grammar = [self._encode(prompt, settings) for prompt in prompts], None
         if settings.json_schema is not None:
@@ -214,6 +236,8 @@ class Model:
                 f"{self.name} cannot skip layers as it is stored: make it a bundle with "
                 "edgespec export, and run that on the native or onnx backend"
             )
+        if isinstance(setting, SkipDecode):
+            self.find_layers_to_skip()
         schedule = self.depths.schedule(setting, prompt_length)
         if schedule and warn and setting not in self.warned_of:
             self.warned_of.add(setting)

@@ -66,6 +66,13 @@ class NativeBackend:
         self._batch.forward(parts)
         return [part[3] for part in parts]
 
+    def embeddings(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """What enters the first layer."""
+        architecture = self._tensors.description.architecture
+        rows = np.empty((len(tokens), architecture.hidden), np.float32)
+        self.model.embeddings(tokens, rows)
+        return rows * np.float32(architecture.embedding_scale)
+
     def prepare_skipping(self) -> None:
         for name, tensor in self._unloaded.items():
             self._load(name, tensor)
@@ -87,7 +94,10 @@ class NativeBackend:
         for first in range(0, count, step):
             values, scales = self._tensors.read(name, slice(first, min(first + step, count)))
             halves = np.empty(0, np.uint16) if scales is None else scales.ravel().view(np.uint16)
-            self.model.set_rows(self.pool, name, first, values.ravel().view(np.uint8), halves)
+            stored = values.ravel().view(np.uint8)
+            if not self.model.set_rows(self.pool, name, first, stored, halves):
+                source = self._tensors.description.source
+                raise EdgespecError(f"{source} is damaged: {name} holds NaN or infinite weights")
 
 
 def _key_biases(tensors: Tensors) -> tuple[dict[str, NDArray[np.float32]], dict[int, list[float]]]:
@@ -129,7 +139,5 @@ def _shape(tensors: Tensors, context: int, key_biases: dict[int, list[float]]) -
         adapter_rank=adapters.rank if adapters else 0,
         layers=layers,
         ropes=[_native.Rope(rope.frequencies, rope.scale) for rope in a.rotaries],
-        formats={
-            name: tensor.precision for name, tensor in every.items() if len(tensor.shape) == 2
-        },
+        formats={name: tensor.format for name, tensor in every.items() if len(tensor.shape) == 2},
     )

@@ -16,7 +16,7 @@ from edgespec.bundle.layout import adapter_shapes
 from edgespec.bundle.manifest import BLOCK, Adapters, Bundle, EarlyExit, StoredModel
 from edgespec.bundle.traffic import adapter_bytes, pass_bytes, sublayer_bytes
 from edgespec.errors import EdgespecError
-from edgespec.export.calibrate.answers import Sample
+from edgespec.export.calibrate.answers import Sample, encode_prompts, write_answers
 from edgespec.export.early_exit.fitting import Fitted, fit_adapters
 from edgespec.export.early_exit.losses import measure_losses
 from edgespec.export.early_exit.probe import Probe
@@ -25,6 +25,7 @@ from edgespec.export.recipe import Recipe
 from edgespec.export.resuming import load_arrays, save_arrays
 from edgespec.export.weight_file import encoding, place_in_order, round_to_nearest, write_weights
 from edgespec.progress import Progress
+from edgespec.prompts import builtin_prompts
 from edgespec.runtime.early_exit import (
     DEFAULT_SPEEDUP,
     Depths,
@@ -33,6 +34,7 @@ from edgespec.runtime.early_exit import (
     SkipDecode,
 )
 from edgespec.sources import Bundled
+from edgespec.text.codec import TextCodec
 
 _ADAPTERS_NAME = "adapters.data"
 _RANK_SHARE = 1 / 8  # of the hidden size
@@ -63,16 +65,14 @@ def prepare_early_exit(
         if recipe.lora_drop:
             raise EdgespecError(f"cannot fit adapters: {target.source} ended every answer at once")
         return None
-    # The first layer and the last feed-forward half always run.
-    sublayers = 2 * len(target.architecture.layers)
-    candidates = range(2, sublayers - 1) or range(sublayers - 1)
+    candidates = _candidates(target)
     fitted: dict[int, Fitted] = {}
     with _opened(bundle) as backend:
         if recipe.lora_drop:
             rest = [s for i, s in enumerate(samples) if i % _SPLIT > 1] or samples
             report = partial(progress, "Fitting the adapters")
             fitted = fit_adapters(
-                Probe(backend, bundle, rest), candidates, _rank(target), work, report
+                Probe(backend, target.architecture, rest), candidates, _rank(target), work, report
             )
         if saved := load_arrays(work / "order.npz"):
             order = saved["order"].tolist()
@@ -82,17 +82,59 @@ def prepare_early_exit(
             brief = sorted(
                 samples[::_SPLIT], key=lambda s: (len(s.tokens) - s.start < tokens, s.start)
             )
-            probe = Probe(backend, bundle, _cut(brief[:count], tokens))
+            probe = Probe(backend, target.architecture, _cut(brief[:count], tokens))
             order = _search(target, probe, candidates, fitted, budget.rivals, progress)
             save_arrays(work / "order.npz", {"order": order})
     found = EarlyExit(tuple(order), (), _write_adapters(bundle, order, fitted) if fitted else None)
     bundle = Bundle(bundle.folder, dataclasses.replace(bundle.manifest, early_exit=found))
     count, tokens = budget.losses
-    depths, held_out = Depths(target, found), _cut((samples[1::_SPLIT] or samples)[:count], tokens)
+    held_out = (samples[1::_SPLIT] or samples)[:count]
     with _opened(bundle) as backend:
-        report = partial(progress, "Measuring early exit's loss")
-        losses = measure_losses(backend, depths, _settings(depths, tokens), held_out, report)
+        return _with_losses(backend, target, found, held_out, tokens, progress)
+
+
+def search_loaded_model(
+    backend: Backend, target: StoredModel, codec: TextCodec, progress: Progress
+) -> EarlyExit:
+    """For a model that no export has searched. It first writes a few short answers to search on."""
+    (searched, searched_tokens), (held, tokens) = _QUICK.search, _QUICK.losses
+    prompts = encode_prompts(codec, builtin_prompts("calibration")[::_SPLIT], backend.context)
+    samples = sorted(prompts, key=lambda sample: sample.start)[: searched + held]
+
+    def expired() -> bool:
+        written = max(len(sample.top) for sample in samples)
+        progress("Answering a few prompts", written / (tokens + 1))
+        return written > tokens
+
+    answered = map(_with_answer, write_answers(backend, samples, (), expired))
+    if not (answers := [sample for sample in answered if len(sample.tokens) > sample.start]):
+        raise EdgespecError(f"a context of {backend.context} is too short to search for early exit")
+    probe = Probe(backend, target.architecture, _cut(answers[:searched], searched_tokens))
+    found = EarlyExit(
+        tuple(_search(target, probe, _candidates(target), {}, _QUICK.rivals, progress)), ()
+    )
+    return _with_losses(backend, target, found, answers[searched:] or answers, tokens, progress)
+
+
+def _with_losses(
+    backend: Backend,
+    target: StoredModel,
+    found: EarlyExit,
+    held_out: Sequence[Sample],
+    tokens: int,
+    progress: Progress,
+) -> EarlyExit:
+    depths, report = Depths(target, found), partial(progress, "Measuring early exit's loss")
+    losses = measure_losses(
+        backend, depths, _settings(depths, tokens), _cut(held_out, tokens), report
+    )
     return dataclasses.replace(found, losses=losses)
+
+
+def _candidates(target: StoredModel) -> range:
+    """The first layer and the last feed-forward half always run."""
+    sublayers = 2 * len(target.architecture.layers)
+    return range(2, sublayers - 1) or range(sublayers - 1)
 
 
 def _opened(bundle: Bundle) -> contextlib.closing[Backend]:

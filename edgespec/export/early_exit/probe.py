@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.contract import Backend, Logits, Segment, Step, Steps
-from edgespec.bundle.manifest import Bundle
-from edgespec.bundle.reading import read_tensor
+from edgespec.bundle.manifest import Architecture
 from edgespec.export.calibrate.answers import Sample
-from edgespec.quant.grid import Quantized, dequantize
 from edgespec.quant.search import Floats
 from edgespec.runtime.sequence import CachedSequence
+
+if TYPE_CHECKING:
+    from edgespec.backends.native.backend import NativeBackend
 
 Rows = NDArray[np.bool_]
 _PASS_ROWS = 256
@@ -23,9 +25,10 @@ _PASS_ROWS = 256
 class Probe:
     """A stream is [rows, hidden]: one sample after another, less the opening that all share."""
 
-    def __init__(self, backend: Backend, bundle: Bundle, samples: Sequence[Sample]) -> None:
-        self._backend, self._bundle = backend, bundle
-        self.architecture = bundle.manifest.target.architecture
+    def __init__(
+        self, backend: Backend, architecture: Architecture, samples: Sequence[Sample]
+    ) -> None:
+        self._backend, self.architecture = backend, architecture
         self.sublayers = 2 * len(self.architecture.layers)
         columns = zip(*(sample.tokens[: sample.start - 1] for sample in samples), strict=False)
         differing = (i for i, column in enumerate(columns) if len(set(column)) > 1)
@@ -41,12 +44,7 @@ class Probe:
         )
 
     def embeddings(self) -> Floats:
-        target, rows = self._bundle.manifest.target, {}
-        for token in set(self._tokens):
-            values, scales = read_tensor(self._bundle, target, "embedding", slice(token, token + 1))
-            rows[token] = values if scales is None else dequantize(Quantized(values, scales))
-        stream: Floats = np.concatenate([rows[token] for token in self._tokens], dtype=np.float32)
-        return stream * np.float32(self.architecture.embedding_scale)
+        return cast("NativeBackend", self._backend).embeddings(self._tokens)
 
     def run(self, sublayer: int, stream: Floats, running: Rows) -> Floats:
         """The stream after these rows have run the sublayer. Attention sees no other row."""

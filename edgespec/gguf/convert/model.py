@@ -16,9 +16,10 @@ from edgespec.bundle.reading import read_tensor
 from edgespec.bundle.traffic import trimmed_rows, usual_precision
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.gguf import keys
-from edgespec.gguf.convert.layout import ROPE_DIVISORS, gguf_name, row_order, to_blocks
+from edgespec.gguf.convert.blocks import to_blocks
 from edgespec.gguf.convert.settings import GgufUnsupported, gguf_settings
 from edgespec.gguf.convert.tokenizer import describe_tokenizer
+from edgespec.gguf.layout import ROPE_DIVISORS, gguf_name, row_order
 from edgespec.integrity import BLANK_SEAL, seal_file
 from edgespec.progress import Progress
 from edgespec.quant.grid import Quantized

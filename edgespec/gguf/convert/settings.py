@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from edgespec.bundle.manifest import Architecture, Rotary
 from edgespec.errors import EdgespecError
 from edgespec.export.hf.checkpoint import Checkpoint
-from edgespec.gguf.convert.layout import read_architecture
 from edgespec.gguf.header import GgufHeader, GgufTensor
+from edgespec.gguf.layout import read_architecture
 
 # A checkpoint's model_type -> llama.cpp's architecture, where the two differ.
 _KINDS = {"mistral": "llama", "phi3": "llama", "gemma3_text": "gemma3"}
@@ -96,11 +96,10 @@ def _divisors(rotary: Rotary) -> NDArray[np.float32]:
 
 def _check_read_back(checkpoint: Checkpoint, settings: GgufSettings) -> None:
     wanted = checkpoint.architecture
-    tensors = {"token_embd.weight": GgufTensor("F16", (wanted.vocabulary, wanted.hidden), 0, 0)}
+    shape, path = (wanted.vocabulary, wanted.hidden), Path(checkpoint.name)
+    tensors = {"token_embd.weight": GgufTensor("F16", shape, path, 0, 0)}
     metadata = settings.metadata | {"general.architecture": settings.kind}
-    found = read_architecture(
-        GgufHeader(Path(checkpoint.name), metadata, tensors), settings.divisors
-    )
+    found = read_architecture(GgufHeader(path, metadata, tensors), settings.divisors)
     if [layer.window for layer in found.layers] != [layer.window for layer in wanted.layers]:
         raise GgufUnsupported(checkpoint, "a sliding window that llama.cpp would not apply")
     if found.layers != wanted.layers or not all(map(_alike, found.rotaries, wanted.rotaries)):

@@ -8,7 +8,8 @@ import gguf
 
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.gguf import keys as our_keys
-from edgespec.gguf.convert.vocabulary import (
+from edgespec.gguf.header import GgufHeader
+from edgespec.gguf.vocabulary import (
     NEVER_STRIPPING,
     PRE_TOKENIZERS,
     SPACE,
@@ -16,7 +17,6 @@ from edgespec.gguf.convert.vocabulary import (
     WORDS,
     rebuild_tokenizer,
 )
-from edgespec.gguf.header import GgufHeader
 from edgespec.text.contract import FALLBACK_BYTE, Tokenizer
 from edgespec.text.description import InMemory, read_description
 from edgespec.text.tokenizer import load_tokenizer

@@ -112,6 +112,7 @@ class _Entrant:
 def check_comparison(model: Model, comparison: Comparison | None) -> None:
     """Before the long work, raises what keeps a comparison that was asked for from running."""
     if comparison and comparison.insisted_on:
+        model.find_layers_to_skip()
         if (depths := model.depths) is None:
             raise EdgespecError(
                 f"{model.source.facts.source} cannot skip layers: export it as a bundle"

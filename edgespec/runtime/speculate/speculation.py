@@ -20,7 +20,7 @@ from edgespec.runtime.speculate.drafters.suffix import SuffixDrafter
 from edgespec.runtime.speculate.planner import Planner
 
 _LACKING = {
-    "draft": "speculate names the draft, but there is none: export with --draft",
+    "draft": "speculate names the draft, but there is none: give one with --draft",
     "self": "speculate=self needs a bundle that says which layers to skip, on the native or "
     "onnx backend: export the model again",
 }
@@ -40,15 +40,19 @@ class Speculation:
             "suffix": SuffixDrafter(),
             "recycle": RecyclingDrafter(tables),
             "draft": draft,
-            "self": shallow_drafter(target, depths),
         }
         self.drafters: dict[str, Drafter] = {name: each for name, each in offered.items() if each}
+        self.offer_self(depths)
         self.costs = costs_of(target)
         self._acceptance = {
             (sampled, drafted): Acceptance(sampled=sampled, drafted=drafted)
             for sampled in (False, True)
             for drafted in (False, True)
         }
+
+    def offer_self(self, depths: Depths | None) -> None:
+        if drafter := shallow_drafter(self.target, depths):
+            self.drafters["self"] = drafter
 
     def check(self, settings: Settings) -> None:
         for name in _LACKING.keys() & settings.named_drafters - self.drafters.keys():

@@ -12,8 +12,8 @@ from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.pipeline import export_bundle, export_gguf
 from edgespec.export.recipe import Recipe
-from edgespec.gguf.convert.layout import gguf_name
 from edgespec.gguf.convert.model import write_stored
+from edgespec.gguf.layout import gguf_name
 from edgespec.quant.grid import Quantized, dequantize
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,6 +6,7 @@ from typing import cast
 
 from edgespec.backends.contract import Backend, SharedCache, TrimsHead
 from edgespec.backends.top import top_tokens
+from edgespec.bundle.tables import Tables
 from edgespec.errors import EdgespecError
 from edgespec.runtime.sequence import CachedSequence
 from edgespec.runtime.speculate.budget import DraftBudget
@@ -15,23 +16,23 @@ from edgespec.sources import Source
 
 _MAX_ADDED_ROWS = 4096
 _SMALL_MODEL_OVERHEAD = 1.25  # its attention and its many short stages weigh more
-_UNCALIBRATED_HEAD_SHARE = 0.4
+_UNCALIBRATED_HEAD_SHARE, _AMPLE_ROWS = 0.4, 32768
 
 
 class DraftModel(Drafter):
     _sequence: CachedSequence  # these two only in a sequence's copy
     _in_head: set[int]
 
-    def __init__(self, backend: Backend, source: Source, target: Source) -> None:
+    def __init__(self, backend: Backend, source: Source, target: Source, tables: Tables) -> None:
         facts, is_own = source.facts, source is target.draft
         self.backend, self.can_trim = backend, isinstance(backend, TrimsHead)
         self._vocabulary, self._target_vocabulary = facts.vocabulary, target.facts.vocabulary
-        ranking = target.tables.ranking.tolist() if target.tables else []
+        ranking = tables.ranking.tolist()
         self.ranking = [token for token in ranking if token < facts.vocabulary]  # most used first
         if (rows := facts.trimmed_rows) > len(self.ranking):
             raise EdgespecError(f"{target.location} is damaged: its trimmed head has unranked rows")
-        if self.can_trim and not is_own:
-            rows = int(_UNCALIBRATED_HEAD_SHARE * len(self.ranking))
+        if self.can_trim and not (is_own and target.tables):
+            rows = min(int(_UNCALIBRATED_HEAD_SHARE * len(self.ranking)), _AMPLE_ROWS)
         share = max(
             facts.pass_bytes(rows) / target.facts.pass_bytes(),
             facts.body_weights / target.facts.body_weights,

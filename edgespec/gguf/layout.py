@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle.layout import MAX_HEAD_DIM, MAX_LAYERS, check_architecture
-from edgespec.bundle.manifest import BLOCK, Architecture, Layer, Rotary
+from edgespec.bundle.manifest import Architecture, Layer, Rotary
 from edgespec.errors import EdgespecError
 from edgespec.gguf.header import GgufHeader
-from edgespec.quant import grid
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "smollm3", "phi3", "gemma2", "gemma3")
 ROPE_DIVISORS = ("rope_freqs.weight", "rope_factors_short.weight")
@@ -34,6 +33,18 @@ _LAYER_TENSORS = {
 }
 _ROTATES_NEIGHBOURS = ("llama", "smollm3")  # the others rotate halves, as a bundle does
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}  # llama.cpp knows those by their layers
+# Those that are read here, or change nothing. Any other might change what the model computes.
+_SETTINGS = frozenset(
+    {"vocab_size", "context_length", "block_count", "embedding_length", "feed_forward_length"}
+    | {"attn_logit_softcapping", "final_logit_softcapping", "expert_count", "expert_used_count"}
+    | {f"attention.{key}" for key in ("head_count", "head_count_kv", "key_length", "value_length")}
+    | {"attention.layer_norm_rms_epsilon"}
+    | {"attention.sliding_window", "attention.sliding_window_pattern"}
+    | {f"rope.{key}" for key in ("dimension_count", "freq_base", "freq_base_swa", "scale_linear")}
+    | {f"rope.scaling.{key}" for key in ("type", "factor", "attn_factor", "finetuned")}
+    | {"rope.scaling.original_context_length"}
+)
+_NEUTRAL = {"attention.causal": True, "pooling_type": 0, "nextn_predict_layers": 0}
 
 
 def gguf_name(name: str) -> str:
@@ -53,35 +64,17 @@ def row_order(kind: str, name: str, rows: int, a: Architecture) -> NDArray[np.in
     return (np.arange(0, rows, a.head_dim)[:, None] + head).ravel()
 
 
-def to_blocks(quantized: grid.Quantized) -> NDArray[np.uint8]:
-    """[rows, bytes] of Q4_0 or Q8_0, with the very same values."""
-    signed = grid.unpack(quantized).reshape(*quantized.scales.shape, BLOCK)
-    levels: NDArray[Any] = signed.view(np.uint8)
-    if quantized.precision == "int4":
-        levels += 8
-        levels = levels[..., : BLOCK // 2] | levels[..., BLOCK // 2 :] << 4
-    scales = quantized.scales[..., None].view(np.uint8)
-    return np.concatenate([scales, levels], axis=2).reshape(len(levels), -1)
-
-
-def from_blocks(data: NDArray[np.uint8], kind: str) -> grid.Quantized:
-    """The reverse of `to_blocks`."""
-    blocks = data.reshape(len(data), -1, 2 + (BLOCK // 2 if kind == "Q4_0" else BLOCK))
-    scales, levels = blocks[..., :2].copy().view(np.float16)[..., 0], blocks[..., 2:]
-    if kind == "Q4_0":
-        levels = np.concatenate([levels & 15, levels >> 4], axis=2) - np.uint8(8)
-    signed = levels.view(np.int8).reshape(len(data), -1)
-    return grid.pack(signed, scales, "int4" if kind == "Q4_0" else "int8")
-
-
 def read_architecture(header: GgufHeader, divisors: NDArray[np.float32] | None) -> Architecture:
     """`divisors` are those of the rotary frequencies, if the file has any."""
     kind = header.get("general.architecture", str)
     if kind not in ARCHITECTURES:
         raise EdgespecError(
-            f"{header.path} has the architecture {kind!r:.60}; edgespec exports "
-            f"{', '.join(ARCHITECTURES)}. The gguf backend runs any that llama.cpp knows"
+            f"{header.path} has the architecture {kind!r:.60}, and edgespec's own are "
+            f"{', '.join(ARCHITECTURES)}"
         )
+
+    if "token_embd.weight" not in header.tensors:
+        raise header.damage("it lacks token_embd.weight")
 
     def whole(key: str, default: int | None = None, most: float = math.inf) -> int:
         if not 0 < (value := header.get(f"{kind}.{key}", int, default)) <= most:
@@ -92,7 +85,11 @@ def read_architecture(header: GgufHeader, divisors: NDArray[np.float32] | None) 
         return header.get(f"{kind}.{key}", float, default)
 
     if header.get(f"{kind}.expert_count", int, 0):
-        raise EdgespecError(f"{header.path} is a mixture of experts: only the gguf backend runs it")
+        raise EdgespecError(f"{header.path} is a mixture of experts, which edgespec lacks")
+    for key, value in header.metadata.items():
+        owner, _, setting = key.partition(".")
+        if owner == kind and setting not in _SETTINGS and value != _NEUTRAL.get(setting):
+            raise EdgespecError(f"{header.path} has the setting {key!a:.80}, which edgespec lacks")
     hidden, heads = whole("embedding_length"), whole("attention.head_count")
     head_dim = whole("attention.key_length", hidden // heads, MAX_HEAD_DIM)
     count, context = whole("block_count", most=MAX_LAYERS), whole("context_length")
@@ -134,7 +131,7 @@ def _rotaries(
     scaling = header.get(f"{kind}.rope.scaling.type", str, "linear")
     if scaling not in ("none", "linear", "longrope"):
         raise EdgespecError(
-            f"{header.path} has the rotary scaling {scaling!r:.40}: only the gguf backend runs it"
+            f"{header.path} has the rotary scaling {scaling!r:.40}, which edgespec lacks"
         )
     factor = 1.0 if scaling == "none" else real("rope.scaling.factor", 0.0)
     factor = factor or real("rope.scale_linear", 0.0) or 1.0
@@ -147,7 +144,10 @@ def _rotaries(
         return Rotary(tuple(frequencies.clip(max=1e38).astype(np.float32).tolist()), scale)
 
     usual = rotary(real("rope.freq_base", 1e4), factor * (1.0 if divisors is None else divisors))
-    return usual, rotary(real("rope.freq_base_swa", 1e4), 1.0) if kind == "gemma3" else usual
+    if kind == "gemma3":
+        return usual, rotary(real("rope.freq_base_swa", 1e4), 1.0)
+    base = real("rope.freq_base_swa", 0.0) if kind == "gemma2" else 0
+    return usual, rotary(base, factor) if base else usual
 
 
 def _layers(

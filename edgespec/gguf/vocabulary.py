@@ -1,14 +1,23 @@
 """Rebuilds a tokenizer.json from GGUF metadata, with llama.cpp's rules for splitting text."""
 
+import json
 import re
+from enum import IntEnum
 from typing import Any
-
-from gguf import TokenType
 
 from edgespec.errors import EdgespecError
 from edgespec.gguf import keys
 from edgespec.gguf.header import GgufHeader
+from edgespec.text.description import InMemory
 
+TokenType = IntEnum("TokenType", "NORMAL UNKNOWN CONTROL USER_DEFINED UNUSED BYTE")
+
+_VARIABLES = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "unk_token": "unknown",
+    "pad_token": "padding",
+}
 _ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 _LONGEST_PIECE = 256  # characters; every split of a piece is tried
 
@@ -44,6 +53,32 @@ def end_tokens(header: GgufHeader) -> tuple[int, ...]:
     return tuple(dict.fromkeys(token for token in ends if token is not None))
 
 
+def special_tokens(header: GgufHeader) -> dict[str, str]:
+    """The chat template's variables."""
+    tokens, is_sentencepiece = (
+        token_list(header),
+        header.get("tokenizer.ggml.model", str) == "llama",
+    )
+    usual = {"unknown": 0, "bos": 1, "eos": 2} if is_sentencepiece else {}
+    ids = {each: token_id(header, key, usual.get(key, -1)) for each, key in _VARIABLES.items()}
+    return {variable: tokens[index] for variable, index in ids.items() if index is not None}
+
+
+def check_rules(header: GgufHeader) -> None:
+    """Refuse a tokenizer that cannot be rebuilt."""
+    if (kind := header.get("tokenizer.ggml.model", str)) not in ("gpt2", "llama"):
+        raise EdgespecError(f"{header.path} has the tokenizer {kind!r:.40}, which edgespec lacks")
+    name = header.get("tokenizer.ggml.pre", str, "default")
+    if kind == "gpt2" and name not in PRE_TOKENIZERS:
+        raise EdgespecError(
+            f"{header.path} splits text by the rules {name!r:.40}, which edgespec lacks"
+        )
+
+
+def tokenizer_file(header: GgufHeader) -> InMemory:
+    return InMemory(header.path, json.dumps(rebuild_tokenizer(header)).encode())
+
+
 def token_list(header: GgufHeader) -> list[str]:
     return _listed(header, "tokens", str)
 
@@ -56,12 +91,8 @@ def token_id(header: GgufHeader, name: str, default: int = -1) -> int | None:
 
 
 def rebuild_tokenizer(header: GgufHeader) -> dict[str, Any]:
-    kind = header.get("tokenizer.ggml.model", str)
-    if kind not in ("gpt2", "llama"):
-        raise EdgespecError(
-            f"{header.path} has the tokenizer {kind!r:.40}; edgespec exports gpt2 and llama"
-        )
-    tokens = token_list(header)
+    check_rules(header)
+    kind, tokens = header.get("tokenizer.ggml.model", str), token_list(header)
     types = _listed(header, "token_type", int, len(tokens))
     # Padding rows at the end have no token.
     size = max((i + 1 for i, each in enumerate(types) if each != TokenType.UNUSED), default=0)
@@ -96,12 +127,7 @@ def rebuild_tokenizer(header: GgufHeader) -> dict[str, Any]:
 
 
 def _byte_level(header: GgufHeader) -> tuple[dict[str, Any], dict[str, Any]]:
-    if (name := header.get("tokenizer.ggml.pre", str, "default")) not in PRE_TOKENIZERS:
-        raise EdgespecError(
-            f"{header.path} splits text by the rules {name!r:.40}; edgespec exports "
-            f"{', '.join(PRE_TOKENIZERS)}. The gguf backend knows all of llama.cpp's"
-        )
-    steps, ignore_merges = PRE_TOKENIZERS[name]
+    steps, ignore_merges = PRE_TOKENIZERS[header.get("tokenizer.ggml.pre", str)]
     merges = [merge.split(" ") for merge in _listed(header, "merges", str)]
     parts = {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": WORDS}
     return parts, {"merges": merges, "ignore_merges": ignore_merges}
@@ -158,13 +184,22 @@ def _listed(header: GgufHeader, key: str, kind: type, count: int | None = None) 
 SPACE = "▁"  # SentencePiece's
 
 
-def _split(digits: str) -> dict[str, Any]:
-    pattern = (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-        + digits
-        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+_SHORTENED = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+
+
+def _split(
+    digits: str, words: str = rf"{_SHORTENED}|{_LEAD}\p{{L}}+", slash: str = ""
+) -> dict[str, Any]:
+    rest = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    pattern = {"Regex": f"{words}|{digits}|{rest}"}
+    return {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+
+
+def _by_case(ending: str) -> str:
+    """Words that end where lower case turns to upper. llama.cpp knows the case of ASCII alone."""
+    upper, lower = (rf"(?:(?![{other}])[\p{{L}}\p{{M}}])" for other in ("a-z", "A-Z"))
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
 
 
 WORDS = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -179,6 +214,16 @@ PRE_TOKENIZERS: dict[str, tuple[list[dict[str, Any]], bool]] = {
     "llama-bpe": ([_split(r"\p{N}{1,3}"), _BYTES], True),
     "smaug-bpe": ([_split(r"\p{N}{1,3}"), _BYTES], False),
     "qwen2": ([_split(r"\p{N}"), _BYTES], False),
+    "tekken": ([_split(r"\p{N}", _by_case(""), "/"), _BYTES], True),
+    "gpt-4o": ([_split(r"\p{N}{1,3}", _by_case(f"{_SHORTENED}?"), "/"), _BYTES], False),
 }
-PRE_TOKENIZERS |= dict.fromkeys(("llama3", "llama-v3", "falcon3"), PRE_TOKENIZERS["llama-bpe"])
-PRE_TOKENIZERS["deepseek-r1-qwen"] = PRE_TOKENIZERS["qwen2"]
+_ALSO_CALLED = {
+    "smollm": ("starcoder", "refact", "minerva-7b"),
+    "llama-bpe": ("llama3", "llama-v3", "falcon3"),
+    "smaug-bpe": ("dbrx",),
+    "qwen2": ("deepseek-r1-qwen", "megrez"),
+    "tekken": ("pixtral",),
+}
+PRE_TOKENIZERS |= {
+    alias: PRE_TOKENIZERS[name] for name, aliases in _ALSO_CALLED.items() for alias in aliases
+}

@@ -1,0 +1,62 @@
+"""Drafting tables for a model that no export has calibrated: what other models tend to write.
+
+They are kept by each token's text, and so serve any tokenizer. `tools/common_tables.py` makes them.
+"""
+
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.bundle.tables import Tables
+from edgespec.errors import EdgespecError
+from edgespec.sources import Source
+from edgespec.text.contract import Tokenizer
+
+NAME = "common.npz"
+LOGPROB_STEP = 1 / 8
+_ABSENT = -2  # a key's padding is -1
+
+
+def common_tables(source: Source) -> Tables:
+    stored, codec, vocabulary = _stored(), source.codec, source.facts.vocabulary
+    pieces = stored["pieces"].tobytes().split(b"\0")  # the most used first
+    ids = np.full(len(pieces) + 1, _ABSENT, np.int32)
+    ids[: min(len(pieces), vocabulary)] = [_id_of(codec.tokenizer, p) for p in pieces[:vocabulary]]
+    ids[ids >= vocabulary], ids[-1] = _ABSENT, -1
+
+    keys = ids[stored["keys"]]
+    known = (keys != _ABSENT).all(axis=1)
+    successors = ids[stored["successors"][known]]
+    logprobs = np.where(successors < 0, -np.inf, -LOGPROB_STEP * stored["surprises"][known])
+    order = np.argsort(-logprobs, axis=1, kind="stable")
+
+    # The rest follow by id, which is the order in which a tokenizer learnt them.
+    always = sorted(t for t in {*codec.stop_tokens, *codec.tokenizer.special_ids} if t < vocabulary)
+    ranked = np.concatenate([np.array(always, np.int32), ids[ids >= 0], np.arange(vocabulary)])
+    return Tables(
+        ranked[np.sort(np.unique(ranked, return_index=True)[1])].astype(np.int32),
+        keys[known],
+        np.take_along_axis(successors, order, 1).clip(0),
+        np.take_along_axis(logprobs, order, 1).astype(np.float32),
+    )
+
+
+@cache
+def _stored() -> dict[str, NDArray[Any]]:
+    with resources.files(__package__).joinpath(NAME).open("rb") as file, np.load(file) as arrays:
+        return dict(arrays)
+
+
+def _id_of(tokenizer: Tokenizer, piece: bytes) -> int:
+    text = piece.decode()
+    for spelt in (text, f"\n{text}"):  # SentencePiece puts a space before the first
+        try:
+            ids = tokenizer.encode(spelt, False)
+        except EdgespecError:
+            break
+        if ids and tokenizer.token_bytes(ids[-1]) == piece:
+            return ids[-1]
+    return _ABSENT
