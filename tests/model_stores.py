@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api
 
 from edgespec.errors import EdgespecError
 
@@ -94,6 +94,10 @@ def private_stores(folder, monkeypatch):
         }.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(hf_api.api, "endpoint", url)
+        # Older releases keep their own copy of this one.
+        template = "HUGGINGFACE_CO_URL_TEMPLATE"
+        monkeypatch.setattr(file_download, template, getattr(constants, template), raising=False)
+        assert file_download.hf_hub_url("a/b", "file").startswith(url)
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub

@@ -88,7 +88,7 @@ def remove_downloads(folder: Path, name: str) -> int:
             link.unlink()
         _delete_blobs(blobs, folder.parent)
         if links:
-            _prune(folder)
+            _prune(folder, links)
         for key in [key for key in record.made if not record.is_ours(folder / key)]:
             del record.made[key]
     return sum(size for path, size in sizes.items() if not path.exists())
@@ -106,9 +106,10 @@ def _delete_blobs(blobs: set[Path], cache: Path) -> None:
     ).execute()
 
 
-def _prune(folder: Path) -> None:
+def _prune(folder: Path, removed: set[Path]) -> None:
     """The hub's own tools call a repository corrupt if a branch has lost its snapshot."""
-    for path in sorted(folder.glob("snapshots/**/*"), reverse=True):
+    above = {path for file in removed for path in file.parents if folder in path.parents}
+    for path in sorted(above - {folder / "snapshots"}, reverse=True):
         with contextlib.suppress(OSError):
             path.rmdir()
     for ref in filter(Path.is_file, list(folder.glob("refs/**/*"))):

@@ -13,6 +13,7 @@ from edgespec.export.cached import CachedExport
 from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.resuming import resumable_folder, save_arrays
 from edgespec.names import locate
+from edgespec.names.downloads import note_use
 from edgespec.names.inventory import cached_models
 from edgespec.names.removal import remove
 from edgespec.progress import silent
@@ -155,3 +156,27 @@ def test_an_entry_with_no_usable_record_is_listed_and_removed(released, tmp_path
             (shelf("origins") / f"bundles-{entry.name}.json").write_text(record)
         ((name, size),) = listed().items()
         assert remove("source" if by_source else name).freed == size and not entry.exists()
+
+
+def test_a_cache_with_no_links_is_cleared_too(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.file_download.are_symlinks_supported", lambda *_: False)
+    hub.publish("a/b", GGUFS)
+    assert not locate("a/b").is_symlink()
+    assert remove("a/b").freed == 400 and not list(hub.cache.glob("models--*"))
+
+
+def test_bytes_that_two_repositories_share_go_with_the_second(hub):
+    store = pytest.importorskip("huggingface_hub.utils._shared_blobs")
+    for repo in ("a/b", "a/c"):
+        hub.publish(repo, GGUFS)
+        link = locate(repo)
+        store.publish_blob_to_shared_store(
+            blob_path=str(blob := link.resolve()),
+            xet_hash="ab" * 32,
+            cache_dir=str(hub.cache),
+            expected_size=400,
+        )
+        assert blob.is_symlink()
+        note_use(link.parents[2], f"{repo}:Q4_K_M", [link], [blob])  # as after a Xet download
+    assert remove("a/b").freed == 0 and link.exists()
+    assert remove("a/c").freed == 400
