@@ -1,4 +1,4 @@
-"""Damages a GGUF file's header, then imports it, and runs it on llama.cpp if that is installed."""
+"""Damages a GGUF file's header, then runs it, imports it, and runs it on llama.cpp if installed."""
 
 import importlib.util
 import random
@@ -6,6 +6,7 @@ import struct
 import tempfile
 from pathlib import Path
 
+from gguf_files import rewrite, wide_file
 from tiny_models import write_tiny_checkpoint
 
 import edgespec
@@ -15,7 +16,8 @@ from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import copy_text, round_model, write_model
 from edgespec.export.pipeline import open_source
 from edgespec.gguf.convert.model import write_gguf
-from edgespec.gguf.header import read_header
+from edgespec.gguf.header import NATIVE_TYPES, read_header
+from edgespec.gguf.source import GgufFile
 from fuzzers.mutating import scrambled
 
 ODD = [struct.pack("<I", n) for n in (0, 1, 2, 3, 8, 9, 33, 319, 320, 4096, 2**31 - 1, 2**32 - 1)]
@@ -28,14 +30,15 @@ def outcomes(_, seed):
         path, bundle = Path(scratch) / "model.gguf", Path(scratch) / "out"
         bundle.mkdir()
         files = [sound_file(path, family) for family in ("llama3", "gemma3")]
-        openers = [lambda: imported(path, bundle)]
+        files.append(with_fields(rewrite(wide_file(path.parent / "wide"), path, NATIVE_TYPES)))
+        openers = [lambda: native(path), lambda: edgespec.load(imported(path, bundle), threads=1)]
         if importlib.util.find_spec("llama_cpp"):
-            openers.append(lambda: path)
+            openers.append(lambda: edgespec.load(path, backend="gguf", threads=1))
         while True:
             path.write_bytes(damaged(*chance.choice(files), chance))
-            for opener in openers[: 1 + (chance.random() < 0.15)]:  # llama.cpp takes a second
+            for opener in openers[: 2 + (chance.random() < 0.15)]:  # llama.cpp takes a second
                 try:
-                    with edgespec.load(opener(), threads=1) as model:
+                    with opener() as model:
                         model.generate("Hi <|im_end|>", max_tokens=3)
                 except edgespec.EdgespecError:
                     yield "refused"
@@ -44,7 +47,6 @@ def outcomes(_, seed):
 
 
 def sound_file(path, family):
-    """Its bytes, where its header ends, and where each name in the header ends."""
     write_gguf(
         open_checkpoint(
             str(
@@ -57,6 +59,11 @@ def sound_file(path, family):
         ),
         path,
     )
+    return with_fields(path)
+
+
+def with_fields(path):
+    """Its bytes, where its header ends, and where each name in the header ends."""
     header, whole = read_header(path), path.read_bytes()
     names = [name.encode() for name in (*header.metadata, *header.metadata, *header.tensors)]
     end = min(tensor.offset for tensor in header.tensors.values())
@@ -68,8 +75,16 @@ def damaged(whole, end, fields, chance):
         return scrambled(whole[:end], chance) + whole[end:]
     if kind < 0.35:
         return whole[: chance.randrange(len(whole))]
+    if kind < 0.45:
+        return whole[:end] + scrambled(whole[end:], chance).ljust(len(whole) - end)
     place = chance.choice(fields) + chance.choice((4, 4, 4, 0, -4, 8, 12, 16, 20))
     return whole[:place] + chance.choice(ODD) + whole[place + 4 :]
+
+
+def native(path):
+    if reason := GgufFile(path).why_not_native:
+        raise edgespec.EdgespecError(reason)
+    return edgespec.load(path, threads=1)
 
 
 def imported(path, folder):

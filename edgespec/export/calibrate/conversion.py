@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgespec.backends.choice import Hardware
+from edgespec.backends.contract import Logits
 from edgespec.backends.top import log_softmax
 from edgespec.bundle.layout import head_name
 from edgespec.bundle.manifest import Bundle, Precision
@@ -57,9 +58,8 @@ def describe_conversion(
     )
 
 
-def _divergence(
-    source: Checkpoint, bundle: Bundle, sequences: Sequence[Sequence[int]]
-) -> tuple[float, float]:
+def float_logits(source: Checkpoint, sequences: Sequence[Sequence[int]]) -> Logits:
+    """Of the source's own values, in float32: one sequence's rows after another's."""
     a, stream = source.architecture, float_model.embed(source, sequences)
     for index in range(len(a.layers)):
         tensors = float_model.read_layer(source, index)
@@ -72,7 +72,13 @@ def _divergence(
     wanted = np.hstack([final @ source.read(head, slab).T for slab in slabs])
     if a.logit_softcap:
         wanted = a.logit_softcap * np.tanh(wanted / a.logit_softcap)
-    found = []
+    return np.asarray(wanted, np.float32)
+
+
+def _divergence(
+    source: Checkpoint, bundle: Bundle, sequences: Sequence[Sequence[int]]
+) -> tuple[float, float]:
+    wanted, found = float_logits(source, sequences), []
     with contextlib.closing(Hardware().open(Bundled(bundle), kv="f16")) as backend:
         sequence = CachedSequence(backend)
         for tokens in sequences:

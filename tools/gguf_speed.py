@@ -1,0 +1,102 @@
+"""Times edgespec and builds of llama-server on one GGUF file, taking turns a prompt at a time.
+
+python tools/gguf_speed.py FILE PROMPTS COUNT TOKENS 'NAME=path/to/llama-server FLAGS' ...
+"""
+
+import contextlib
+import json
+import shlex
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections import defaultdict
+from functools import partial
+from statistics import geometric_mean, mean
+
+import edgespec
+from edgespec.prompts import builtin_prompts, even_sample, read_prompts
+from edgespec.report.bandwidth import memory_bandwidth
+from edgespec.report.peers.contract import wait_until_idle
+
+CONTEXT = 4096
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@contextlib.contextmanager
+def server(command: str, file: str, threads: int):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    flags = ["-m", file, "-t", threads, "-c", CONTEXT, "-np", 1, "--host", "127.0.0.1"]
+    program = [*shlex.split(command), *map(str, flags), "--port", str(port)]
+    with subprocess.Popen(program, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(OSError), OPENER.open(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.1)
+            yield partial(theirs, f"http://127.0.0.1:{port}/completion")
+        finally:
+            process.kill()
+
+
+def theirs(url: str, prompt: list[int], tokens: int) -> dict:
+    asked = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "cache_prompt": False}
+    with OPENER.open(url, json.dumps(asked).encode()) as reply:
+        timings = json.load(reply)["timings"]
+    return {
+        "prefill": (timings["prompt_n"], timings["prompt_ms"] / 1000),
+        "decode": (timings["predicted_n"] - 1, timings["predicted_ms"] / 1000),
+    }
+
+
+def ours(model: edgespec.Model, prompt: list[int], tokens: int) -> dict:
+    model.reset()
+    fast = model.generate(prompt, raw=True, max_tokens=tokens)
+    bandwidth = memory_bandwidth(model.hardware.threads)
+    plain = model.generate(prompt, raw=True, max_tokens=tokens, speculate="off")
+    bandwidth = max(bandwidth, memory_bandwidth(model.hardware.threads))
+    assert fast.tokens == plain.tokens, "speculation changed a token"
+    stats, steps = plain.stats, len(plain.tokens) - 1
+    cache_bytes = stats.kv_bytes * (len(prompt) + steps / 2) / (len(prompt) + steps)
+    read_seconds = steps * (model.source.facts.pass_bytes() + cache_bytes) / bandwidth
+    return {
+        "prefill": (len(prompt), fast.stats.prefill_seconds),
+        "decode": (steps, fast.stats.decode_seconds),
+        "plain decode": (steps, stats.decode_seconds),
+        "plain share of bandwidth": (read_seconds, stats.decode_seconds),
+        "tokens a pass": (steps, fast.stats.target_passes),
+    }
+
+
+def rate(pairs: list[tuple[float, float]]) -> float:
+    return mean(done for done, _ in pairs) / mean(seconds for _, seconds in pairs)
+
+
+def main(file: str, path: str, count: str, tokens: str, *peers: str) -> None:
+    figures = defaultdict(lambda: defaultdict(list))
+    with contextlib.ExitStack() as closing:
+        model = closing.enter_context(edgespec.load(file, backend="native"))
+        sides = {"edgespec": partial(ours, model)}
+        for name, _, command in (peer.partition("=") for peer in peers):
+            sides[name] = closing.enter_context(server(command, file, model.hardware.threads))
+        for side in sides.values():  # the planner learns what a pass costs, and pages are touched
+            side(model.codec.encode_prompt(builtin_prompts("benchmark")[0].messages), 32)
+        for turn, prompt in enumerate(even_sample(read_prompts(path), int(count))):
+            names, first = list(sides), turn % len(sides)
+            for name in names[first:] + names[:first]:
+                wait_until_idle()
+                found = sides[name](model.codec.encode_prompt(prompt.messages), int(tokens))
+                for figure, pair in found.items():
+                    figures[name, figure][prompt.category].append(pair)
+    for (name, figure), by_category in sorted(figures.items(), key=lambda item: item[0][::-1]):
+        rates = {category: rate(pairs) for category, pairs in sorted(by_category.items())}
+        whole = rate([pair for pairs in by_category.values() for pair in pairs])
+        overall = whole if figure == "prefill" else geometric_mean(rates.values())
+        print(f"{figure}, {name}: {overall:.2f};", *(f"{c} {r:.2f}" for c, r in rates.items()))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
