@@ -116,7 +116,7 @@ class Loading:
             return pair, None
         target = find_source(name, hardware, progress, self.effort)
         return target, find_source(
-            draft, hardware if is_checkpoint else Hardware(), progress, self.effort
+            draft, hardware if is_checkpoint else Hardware(), progress, self.effort or "none"
         )
 
     def _draft_hardware(self, targets: Hardware, same_kind: bool) -> Hardware:

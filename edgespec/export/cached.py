@@ -22,7 +22,7 @@ from edgespec.cache import (
 )
 from edgespec.errors import EdgespecError
 from edgespec.export.recipe import EXPORTER_VERSION, Recipe
-from edgespec.gguf.header import read_header
+from edgespec.gguf.header import named_parts
 from edgespec.names.origins import record_origin
 from edgespec.progress import Progress
 
@@ -143,8 +143,8 @@ def _version(source: Name, opened: "Checkpoint | None" = None) -> str:
     """A hash of the source's revision or files. With no network, a pattern for any revision."""
     if not hub_id(source):
         with contextlib.suppress(OSError):  # opening it will say what is wrong
-            parts = read_header(path).parts if (path := gguf_path(source)) else [_local(source)]
-            return short_hash([file_states(part) for part in parts])
+            parts = named_parts(path) if (path := gguf_path(source)) else [_local(source)]
+            return short_hash([file_states(each) for each in parts if each.exists()])
         return "absent"
     from edgespec.export.hf.hub import latest_revision
 

@@ -111,13 +111,11 @@ def read_header(path: Path) -> GgufHeader:
     first = _read_part(path)
     if (count := first.get("split.count", int, 1)) <= 1:
         return first
-    named = _PART.fullmatch(path.name)
-    if not named or int(named[3]) != count:
+    if len(paths := named_parts(path)) != count:
         raise EdgespecError(
             f"{path} is one of {count} parts, which are found by names such as "
             f"model-00001-of-{count:05}.gguf"
         )
-    paths = [path.with_name(f"{named[1]}-{n + 1:05}-of-{named[3]}{named[4]}") for n in range(count)]
     if path != paths[0]:
         raise EdgespecError(f"{path} is not the first of its parts: name {paths[0].name}")
     tensors: dict[str, GgufTensor] = {}
@@ -134,6 +132,14 @@ def read_header(path: Path) -> GgufHeader:
     if len(tensors) != first.get("split.tensors.count", int, len(tensors)):
         raise first.damage(f"its parts have {len(tensors)} tensors, which is not what it lists")
     return GgufHeader(path, first.metadata, tensors)
+
+
+def named_parts(path: Path) -> list[Path]:
+    """By its name alone."""
+    if not (named := _PART.fullmatch(path.name)):
+        return [path]
+    stem, _, count, suffix = named.groups()
+    return [path.with_name(f"{stem}-{n + 1:05}-of-{count}{suffix}") for n in range(int(count))]
 
 
 def _read_part(path: Path) -> GgufHeader:

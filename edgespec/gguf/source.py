@@ -17,7 +17,6 @@ from edgespec.bundle.tables import Tables, read_tables_file
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.gguf import keys, trial, vocabulary
 from edgespec.gguf.header import GgufHeader, read_header
-from edgespec.gguf.llama_library import library
 from edgespec.gguf.tensors import native_tensors
 from edgespec.gguf.tokenizer import LlamaTokenizer
 from edgespec.integrity import OpenFile
@@ -71,13 +70,12 @@ class GgufFile:
         if self.header.get("tokenizer.ggml.model", str) in ("none", "no_vocab"):
             raise EdgespecError(f"{self.location} has no tokenizer")
         try:
-            library()
+            self.try_once()
+            return LlamaTokenizer(self.location)
         except EdgespecError as error:
             raise EdgespecError(
                 f"{self.why_not_native}. Only llama.cpp may run it, but {error}"
             ) from None
-        self.try_once()
-        return LlamaTokenizer(self.location)
 
     @cached_property
     def codec(self) -> TextCodec:

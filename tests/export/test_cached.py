@@ -45,10 +45,10 @@ def hub(tmp_path, monkeypatch):
     return hub
 
 
-def load(*sources):
+def load(*sources, **options):
     """The model's answer, and the stages that loading it went through."""
     stages = set()
-    with Loading(*sources).open(lambda stage, _: stages.add(stage)) as model:
+    with Loading(*sources, **options).open(lambda stage, _: stages.add(stage)) as model:
         return model.generate("Hi", max_tokens=12).tokens, stages
 
 
@@ -66,7 +66,7 @@ def test_a_new_revision_is_exported_and_then_works_offline(hub, tmp_path, cache)
 def test_a_new_exporter_exports_again(hub, monkeypatch):
     load("someone/tiny")
     monkeypatch.setattr("edgespec.export.cached.EXPORTER_VERSION", 1000)
-    assert "Calibrating the target" in load("someone/tiny")[1]
+    assert "Rounding the target" in load("someone/tiny")[1]
 
 
 def test_a_mistyped_name_leaves_nothing(hub, cache):
@@ -77,8 +77,8 @@ def test_a_mistyped_name_leaves_nothing(hub, cache):
 
 
 def test_adding_a_draft_does_not_export_the_target_again(tiny_source):
-    alone, _ = load(tiny_source)
-    drafted, stages = load(tiny_source, tiny_source)
+    alone, _ = load(tiny_source, effort="quick")
+    drafted, stages = load(tiny_source, tiny_source, effort="quick")
     assert drafted == alone
     assert stages == {"Calibrating the draft", "Trimming the draft's head"}
 
@@ -129,7 +129,7 @@ def test_a_full_cache_is_not_blamed_on_the_output(tiny_source, tmp_path, cache, 
 def test_load_shows_a_first_exports_progress_only_on_a_terminal(tiny_source, cache, capfd):
     script = f"import edgespec; edgespec.load({str(tiny_source)!r})"
     with on_a_terminal(sys.executable, "-P", "-c", script) as terminal:
-        assert "Calibrating the target" in terminal.wait_for()
+        assert "Rounding the target" in terminal.wait_for()
     shutil.rmtree(cache)
     edgespec.load(tiny_source).close()
     assert capfd.readouterr() == ("", "")

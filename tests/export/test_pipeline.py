@@ -186,6 +186,6 @@ def test_two_first_runs_share_one_export(tiny_source, tmp_path):
     (first, first_log), (second, second_log) = (run.communicate(timeout=120) for run in runs)
     assert [run.returncode for run in runs] == [0, 0]
     assert first == second != b""
-    assert (first_log + second_log).count(b"Calibrating the target") == 1
+    assert (first_log + second_log).count(b"Rounding the target") == 1
     (bundle,) = (tmp_path / "bundles").iterdir()
     assert not verify_hashes(open_bundle(bundle))

@@ -33,12 +33,14 @@ def test_it_opens_whole_and_gives_the_same_answer(released, backend):
     assert result.stats.draft_passes
 
 
-def test_a_gguf_export_opens_whole_and_gives_the_same_answer(tmp_path):
-    pytest.importorskip("llama_cpp")
+@pytest.mark.parametrize("backend", ["native", "gguf"])
+def test_a_gguf_export_opens_whole_and_gives_the_same_answer(tmp_path, backend):
+    if backend == "gguf":
+        pytest.importorskip("llama_cpp")
     shutil.unpack_archive(HERE / "gguf-v1.zip", tmp_path)
     expected = json.loads((tmp_path / "answers.json").read_text())
     assert not list(foreign_files(tmp_path / "gguf"))
-    with make_speculation_cheap(edgespec.load(tmp_path / "gguf")) as model:
+    with make_speculation_cheap(edgespec.load(tmp_path / "gguf", backend=backend)) as model:
         result = model.generate(
             expected["prompt"], max_tokens=len(expected["tokens"]), speculate="draft"
         )

@@ -1,3 +1,4 @@
+import functools
 import json
 import logging
 import shutil
@@ -17,6 +18,8 @@ from edgespec.gguf.source import GgufFile
 
 pytestmark = pytest.mark.usefixtures("llama")
 
+load = functools.partial(edgespec.load, backend="gguf")
+
 FLOAT16_NOISE = 0.15  # on logits of about 10
 
 
@@ -28,7 +31,7 @@ def reference(source, tmp_path_factory):
 
 @pytest.fixture
 def model(float_file):
-    with edgespec.load(float_file, threads=1) as model:
+    with load(float_file, threads=1) as model:
         yield model
 
 
@@ -52,7 +55,7 @@ def test_speculation_changes_no_token(model, reference):
 
 
 def test_an_answer_fills_the_context_exactly(float_file):
-    with make_speculation_cheap(edgespec.load(float_file, context=40)) as model:
+    with make_speculation_cheap(load(float_file, context=40)) as model:
         result = model.generate(
             TOKENS[:10] * 2, raw=True, max_tokens=99, speculate="suffix,recycle"
         )
@@ -71,7 +74,7 @@ def test_text_is_read_and_written_as_by_the_bundle(model, reference):
 def test_a_quantised_cache_is_smaller_and_close(float_file, reference):
     expected, sizes = reference.logits(TOKENS[:100]), []
     for kv, tolerance in (("f16", 0.01), ("int8", 0.03), ("int4", 0.3)):
-        with edgespec.load(float_file, kv=kv) as model:
+        with load(float_file, kv=kv) as model:
             assert (model.logits(TOKENS[:100]) - expected).std() < tolerance * expected.std()
             sizes.append(model.scheduler.idle_sequence().cache.kv_bytes)
     assert sizes[2] < 0.6 * sizes[1] and sizes[1] < 0.6 * sizes[0]
@@ -80,14 +83,14 @@ def test_a_quantised_cache_is_smaller_and_close(float_file, reference):
 def test_the_trimmed_draft_gives_the_whole_heads_columns(exported):
     target = GgufFile(exported / "target.gguf")
     trimmed, whole = (
-        Hardware(threads=1).open(each, 64).forward(TOKENS[:9], range(-1, 8), 9)
+        Hardware("gguf", threads=1).open(each, 64).forward(TOKENS[:9], range(-1, 8), 9)
         for each in (target.draft, GgufFile(exported / "draft.gguf"))
     )
     np.testing.assert_allclose(trimmed, whole[:, target.tables.ranking[:200]], atol=1e-3)
 
 
 def test_the_exported_draft_guesses_right(exported):
-    with make_speculation_cheap(edgespec.load(exported)) as model:
+    with make_speculation_cheap(load(exported)) as model:
         result = model.generate(TOKENS[:9], raw=True, max_tokens=60, speculate="draft")
         assert result.stats.accepted > 20
         assert_greedy(model, TOKENS[:9], result.tokens, 0.5)
@@ -95,8 +98,10 @@ def test_the_exported_draft_guesses_right(exported):
 
 @pytest.mark.parametrize("gguf_is_target", [True, False])
 def test_a_gguf_file_and_a_bundle_draft_for_each_other(float_file, reference, gguf_is_target):
-    pair = [float_file, reference.source.location]
-    with make_speculation_cheap(edgespec.load(*pair[:: 1 if gguf_is_target else -1])) as model:
+    pair, backend = [float_file, reference.source.location], "gguf" if gguf_is_target else "auto"
+    with make_speculation_cheap(
+        edgespec.load(*pair[:: 1 if gguf_is_target else -1], backend=backend)
+    ) as model:
         result = model.generate(TOKENS[:9], raw=True, max_tokens=40, speculate="draft")
     assert result.stats.accepted > 20
     assert_greedy(reference, TOKENS[:9], result.tokens, FLOAT16_NOISE)
@@ -104,7 +109,7 @@ def test_a_gguf_file_and_a_bundle_draft_for_each_other(float_file, reference, gg
 
 def test_a_target_copied_alone_still_runs(exported, tmp_path, caplog):
     path = shutil.copy(exported / "target.gguf", tmp_path)
-    with caplog.at_level(logging.WARNING, "edgespec"), edgespec.load(path) as model:
+    with caplog.at_level(logging.WARNING, "edgespec"), load(path) as model:
         assert len(model.generate("Hi", max_tokens=5).tokens) == 5
     assert "draft.gguf is missing" in caplog.text
 
@@ -113,16 +118,16 @@ def test_what_it_cannot_do_is_said(model, llama, float_file, exported, drafted_b
     with pytest.raises(EdgespecError, match="run that on the native or onnx backend"):
         model.generate("Hi", early_exit="skipdecode")
     with pytest.raises(UsageError, match="not zipcache"):
-        edgespec.load(float_file, kv="zipcache")
+        load(float_file, kv="zipcache")
     with pytest.raises(UsageError, match="cpu, gpu or gpu:layers=N"):
-        edgespec.load(float_file, provider="qnn")
+        load(float_file, provider="qnn")
     with pytest.raises(UsageError, match="name its folder"):
-        edgespec.load(exported / "draft-trimmed.gguf")
+        load(exported / "draft-trimmed.gguf")
     with pytest.raises(UsageError, match="--format gguf"):
-        edgespec.load(drafted_bundle, backend="gguf")
+        load(drafted_bundle, backend="gguf")
     if not llama.llama_supports_gpu_offload():
         with pytest.raises(EdgespecError, match="built for it"):
-            edgespec.load(float_file, provider="gpu")
+            load(float_file, provider="gpu")
 
 
 def test_layers_are_offloaded_as_asked(llama, float_file, monkeypatch):
@@ -135,7 +140,7 @@ def test_layers_are_offloaded_as_asked(llama, float_file, monkeypatch):
     monkeypatch.setattr(llama, "llama_supports_gpu_offload", lambda: True)
     monkeypatch.setattr(llama, "llama_model_load_from_file", recording)
     for provider, layers in ((None, 0), ("gpu", -1), ("gpu:layers=1", 1)):
-        edgespec.load(float_file, provider=provider).close()
+        load(float_file, provider=provider).close()
         assert asked[-1] == layers
 
 

@@ -80,7 +80,7 @@ def test_the_commands_export_inspect_and_run(llama, source, few_prompts, tmp_pat
     command("export", source, "--format", "gguf", "--calibration", few_prompts, "-o", folder)
     assert "mostly int4" in command("inspect", folder).stdout
     stderr = command("run", folder / "target.gguf", "Hi", "--max-tokens", 9).stderr
-    assert "\n9 tokens" in stderr and stderr.endswith("gguf backend\n")
+    assert "\n9 tokens" in stderr and stderr.endswith("native backend\n")
     with pytest.raises(EdgespecError, match="pass --force"):
         export_gguf(Recipe(str(source)), folder)
 
@@ -102,6 +102,7 @@ def test_stock_llama_cpp_reads_smollm2_as_the_original_does(llama, smol_bundle, 
     # Both round their activations to 8 bits, each in its own way.
     assert (found - expected).std(axis=1).mean() < 0.1 * expected.std(axis=1).mean()
     assert np.mean(found.argmax(axis=1) == expected.argmax(axis=1)) >= 0.9
-    with edgespec.load(path) as model:
-        assert model.codec.encode_prompt("Why is the sky blue?") == tokens
-        assert "Paris" in model.generate("What is the capital of France?", max_tokens=12).text
+    for backend in ("native", "gguf"):
+        with edgespec.load(path, backend=backend) as model:
+            assert model.codec.encode_prompt("Why is the sky blue?") == tokens
+            assert "Paris" in model.generate("What is the capital of France?", max_tokens=12).text

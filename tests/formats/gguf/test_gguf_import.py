@@ -7,13 +7,15 @@ import struct
 import numpy as np
 import pytest
 from backend_checks import TOKENS
-from tiny_models import quick_recipe, write_bundle, write_tiny_checkpoint
+from gguf_files import rewrite, wide_file
+from tiny_models import quick_recipe, write_tiny_checkpoint
 from tiny_tokenizers import write_sentencepiece
 from tokenizers import Tokenizer
 
 import edgespec
 from edgespec.bundle.reading import read_tensor
 from edgespec.errors import EdgespecError
+from edgespec.export.calibrate.conversion import float_logits
 from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.pipeline import export_bundle, open_source
 from edgespec.export.recipe import Recipe
@@ -75,7 +77,7 @@ def test_a_quantised_file_comes_over_exactly_or_with_its_loss(llama, kind, tmp_p
     report = bundle.manifest.settings["conversion"]
     assert ("Q4_K converted to int8" if kind == "Q4_K_M" else f"{kind} exactly") in report
     assert ("KL" in report) == (kind != "Q8_0")  # a Q4_0 file's head is Q6_K
-    with edgespec.load(bundle.folder) as ours, edgespec.load(path) as theirs:
+    with edgespec.load(bundle.folder) as ours, edgespec.load(path, backend="gguf") as theirs:
         assert ours.backend == "native"
         assert ours.codec.encode_prompt("Hi  you") == theirs.codec.encode_prompt("Hi  you")
         found, expected = ours.logits(TOKENS[:40]), theirs.logits(TOKENS[:40])
@@ -103,14 +105,13 @@ def test_a_sentencepiece_tokenizer_goes_there_and_back(llama, tmp_path):
 
 
 @pytest.mark.slow
-def test_native_runs_a_gguf_file_by_way_of_the_cache(float_file, source, tmp_path):
-    with (
-        edgespec.load(float_file, backend="native") as model,
-        edgespec.load(write_bundle(source, tmp_path).folder) as reference,
-    ):
-        assert model.backend == "native"
-        expected = reference.logits(TOKENS[:30])
-        assert (model.logits(TOKENS[:30]) - expected).std() < 0.4 * expected.std()
+@pytest.mark.parametrize(("backend", "kind"), [("onnx", "F16"), ("native", "Q3_K")])
+def test_what_a_backend_cannot_read_goes_by_way_of_the_cache(backend, kind, tmp_path):
+    path = rewrite(wide_file(tmp_path), tmp_path / "model.gguf", [kind])
+    with edgespec.load(path, backend=backend, effort="none") as model:
+        assert (model.backend, model.source.kind) == (backend, "bundle")
+        expected = float_logits(open_source(str(path)), [TOKENS[:30]])
+        assert (model.logits(TOKENS[:30]) - expected).std() < 0.5 * expected.std()
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_native_runs_a_gguf_file_by_way_of_the_cache(float_file, source, tmp_pat
         (lambda data: data[:2000], "ends in the key 'tokenizer"),
         (lambda data: data[:-100], "truncated"),
         (
-            lambda data: data.replace(b"llama.context_length", b"llama.context_lengtx"),
+            lambda data: data.replace(b"llama.context_length", b"other.context_length"),
             "lacks llama",
         ),
     ],
@@ -137,7 +138,7 @@ def test_damage_is_named_by_both_readers(float_file, tmp_path, damage, message):
 
 def test_an_unknown_architecture_lists_the_known_ones(float_file, tmp_path):
     (path := tmp_path / "odd.gguf").write_bytes(float_file.read_bytes().replace(b"llama", b"llamb"))
-    with pytest.raises(EdgespecError, match="'llamb'; edgespec exports llama, qwen2"):
+    with pytest.raises(EdgespecError, match="'llamb', and edgespec's own are llama, qwen2"):
         open_source(str(path))
 
 
