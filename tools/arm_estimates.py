@@ -27,7 +27,7 @@ uint8_t panel[4 * 576];
 edgespec::ActivationBlock input[4 * 8];
 float out[8 * 32];
 int main(int, char** arguments) {
-  edgespec::SET.multiply({panel, 4, 4, std::atoi(arguments[1]), input, nullptr, out});
+  edgespec::SET.multiply({panel, edgespec::kQ4_0, 4, std::atoi(arguments[1]), input, nullptr, out});
 }
 """
 

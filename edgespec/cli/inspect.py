@@ -70,6 +70,8 @@ def _show_foreign(contents: ForeignContents, as_json: bool) -> None:
                 ("Weights", f"{size(model.file_bytes)}, mostly {model.precision}"),
                 ("Read a token", size(model.pass_bytes(model.trimmed_rows))),
             ]
+            if role == "Target":
+                facts.append(("Backend", f"{contents.backend}, because {contents.backend_reason}"))
             print_facts(Console(), role, facts)
 
 

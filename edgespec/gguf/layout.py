@@ -38,7 +38,7 @@ _SETTINGS = frozenset(
     {"vocab_size", "context_length", "block_count", "embedding_length", "feed_forward_length"}
     | {"attn_logit_softcapping", "final_logit_softcapping", "expert_count", "expert_used_count"}
     | {f"attention.{key}" for key in ("head_count", "head_count_kv", "key_length", "value_length")}
-    | {"attention.layer_norm_rms_epsilon"}
+    | {"attention.layer_norm_rms_epsilon", "attention.rope_pattern"}
     | {"attention.sliding_window", "attention.sliding_window_pattern"}
     | {f"rope.{key}" for key in ("dimension_count", "freq_base", "freq_base_swa", "scale_linear")}
     | {f"rope.scaling.{key}" for key in ("type", "factor", "attn_factor", "finetuned")}
@@ -162,10 +162,12 @@ def _layers(
     else:
         every = header.get(pattern, int, {"gemma2": 2, "gemma3": 6}.get(kind, 0))
         slides = [not every or (index + 1) % every for index in range(count)]
+    usual = [kind != "smollm3" or (index + 1) % 4 for index in range(count)]
+    if len(has_rope := header.get(f"{kind}.attention.rope_pattern", list, usual)) != count:
+        raise header.damage(f"{kind}.attention.rope_pattern does not have an entry for each layer")
     layers, used = [], dict[Rotary, int]()
     for index in range(count):
         windowed = bool(window and slides[index])
-        has_rope = kind != "smollm3" or (index + 1) % 4
-        rotary = used.setdefault(rotaries[windowed], len(used)) if has_rope else None
+        rotary = used.setdefault(rotaries[windowed], len(used)) if has_rope[index] else None
         layers.append(Layer(window if windowed and window < context else 0, rotary))
     return tuple(layers), tuple(used)

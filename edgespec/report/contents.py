@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from edgespec.backends.choice import Hardware
 from edgespec.backends.onnx.graphs import cpu_graph
 from edgespec.bundle.graph_names import PACKED
 from edgespec.bundle.manifest import Architecture, Bundle, Loss, Precision, StoredModel
@@ -58,11 +59,16 @@ class ForeignContents:
     target: Facts
     draft: Facts | None
     calibrated: bool
+    backend: str  # by default, on this machine
+    backend_reason: str
 
 
 def read_foreign_contents(source: Source) -> ForeignContents:
     draft = source.draft.facts if source.draft else None
-    return ForeignContents(str(source.location), source.facts, draft, source.tables is not None)
+    choice, calibrated = Hardware().choose_for(source), source.tables is not None
+    return ForeignContents(
+        str(source.location), source.facts, draft, calibrated, choice.backend, choice.reason
+    )
 
 
 def read_contents(bundle: Bundle) -> Contents:

@@ -18,7 +18,11 @@ struct RowPair {
 };
 
 EDGESPEC_INLINE Lanes by_row(float a, float b) { return vcombine_f32(vdup_n_f32(a), vdup_n_f32(b)); }
-EDGESPEC_INLINE Lanes by_channel(const float* two) { return vcombine_f32(vld1_f32(two), vld1_f32(two)); }
+EDGESPEC_INLINE Lanes by_channel(const float* all, int channel) {
+  const Lanes four = load(all + (channel & ~3));
+  const float32x2_t two = channel & 2 ? vget_high_f32(four) : vget_low_f32(four);
+  return vcombine_f32(two, two);
+}
 
 template <Packing P>
 EDGESPEC_INLINE void pair_rows(const ActivationBlock& a, const ActivationBlock& b, RowPair& pair) {
@@ -53,7 +57,7 @@ EDGESPEC_INLINE void multiply_block_in_pairs(const uint8_t* block, const Scales&
         const Words a = signed_levels<P>(block, four, 2 * i), b = signed_levels<P>(block, four, 2 * i + 1);
         weights[part][i] = vreinterpretq_s8_u32(part % 2 ? vzip2q_u32(a, b) : vzip1q_u32(a, b));
       }
-      for (int g = 0; g < kGroups; ++g) scale[part][g] = by_channel(scales.scale[g] + channel + 2 * part);
+      for (int g = 0; g < kGroups; ++g) scale[part][g] = by_channel(scales.scale[g], channel + 2 * part);
     }
     for (int p = 0; p < count; ++p) {
       const RowPair pair = pairs[p];
@@ -69,7 +73,7 @@ EDGESPEC_INLINE void multiply_block_in_pairs(const uint8_t* block, const Scales&
           total = fused(sum_value(sum) * scale[part][g], pair.scales, total);
         }
         if constexpr (kGrid<P>.offsets)
-          total = fused(by_channel(scales.offset + channel + 2 * part), pair.sums, total);
+          total = fused(by_channel(scales.offset, channel + 2 * part), pair.sums, total);
       }
     }
   }

@@ -18,6 +18,16 @@
 namespace edgespec {
 namespace {
 
+// Sums take levels less their zero, so an offset must make up for that.
+template <Packing P> EDGESPEC_INLINE void centred_scales(const uint8_t* unit, int channel, Scales* out) {
+  constexpr Grid grid = kGrid<P>;
+  unpack_scales<P>(unit, channel, out);
+  for (int b = 0; grid.offsets && grid.zero && b < grid.blocks; ++b) {
+    float* offset = out[b].offset + channel;
+    store(offset, fused(load(out[b].scale[0] + channel), splat(grid.zero), load(offset)));
+  }
+}
+
 // Calls multiply(block, scales, input) for each block of the panel.
 template <Packing P, class Multiply>
 EDGESPEC_INLINE void each_block(const Product& job, const Multiply& multiply) {
@@ -28,13 +38,7 @@ EDGESPEC_INLINE void each_block(const Product& job, const Multiply& multiply) {
   const ActivationBlock* input = job.quantized;
   for (int left = job.blocks; left > 0; left -= grid.blocks, unit += unit_bytes(grid)) {
     Scales scales[grid.blocks];
-    for (int channel = 0; channel < kPanel; channel += kLanes) {
-      unpack_scales<P>(unit, channel, scales);
-      for (int b = 0; grid.offsets && grid.zero && b < grid.blocks; ++b) {
-        float* offset = scales[b].offset + channel;
-        store(offset, fused(load(scales[b].scale[0] + channel), splat(grid.zero), load(offset)));
-      }
-    }
+    for (int channel = 0; channel < kPanel; channel += kLanes) centred_scales<P>(unit, channel, scales);
     EDGESPEC_ROLLED
     for (int b = 0; b < grid.blocks; ++b, input += rows) {
       prefetch<kShare>(unit + b * kShare);

@@ -66,6 +66,7 @@ EDGESPEC_INLINE Words load_words(const uint8_t* p) {
 EDGESPEC_INLINE Words load_shorts(const uint8_t* p) {
   return Words(_mm256_cvtepu16_epi32(read_as<__m128i>(p)));
 }
+EDGESPEC_INLINE Words high_nibbles(Words x) { return x >> 4 & 0x0f0f0f0fu; }
 EDGESPEC_INLINE Lanes to_lanes(Words x) { return __builtin_convertvector(SignedWords(x), Lanes); }
 EDGESPEC_INLINE Lanes as_lanes(Words x) { return Lanes(x); }
 EDGESPEC_INLINE Words look_up(const uint8_t* table, Words x) {

@@ -65,6 +65,9 @@ EDGESPEC_INLINE Words load_words(const uint8_t* p) { return vreinterpretq_u32_u8
 EDGESPEC_INLINE Words load_shorts(const uint8_t* p) {
   return vmovl_u16(vreinterpret_u16_u8(vld1_u8(p)));
 }
+EDGESPEC_INLINE Words high_nibbles(Words x) {
+  return vreinterpretq_u32_u8(vshrq_n_u8(vreinterpretq_u8_u32(x), 4));
+}
 EDGESPEC_INLINE Lanes to_lanes(Words x) { return vcvtq_f32_s32(vreinterpretq_s32_u32(x)); }
 EDGESPEC_INLINE Lanes as_lanes(Words x) { return vreinterpretq_f32_u32(x); }
 EDGESPEC_INLINE Words look_up(const uint8_t* table, Words x) {

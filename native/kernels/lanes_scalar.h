@@ -42,6 +42,7 @@ using Words = uint32_t;
 
 EDGESPEC_INLINE Words load_words(const uint8_t* p) { return read_as<Words>(p); }
 EDGESPEC_INLINE Words load_shorts(const uint8_t* p) { return read_as<uint16_t>(p); }
+EDGESPEC_INLINE Words high_nibbles(Words x) { return x >> 4 & 0x0f0f0f0fu; }
 EDGESPEC_INLINE Lanes to_lanes(Words x) { return float(int32_t(x)); }
 EDGESPEC_INLINE Lanes as_lanes(Words x) { return read_as<float>(&x); }
 // Each byte, which is under 16, is replaced by that entry of the table.

@@ -56,7 +56,7 @@ template <Packing P> EDGESPEC_INLINE Words codes_at(const uint8_t* block, int ch
     const Piece piece = piece_of(kGrid<P>.bits, step, i);
     if (!piece.bits) break;
     const Words word = load_words(block + piece.word * kWordRow + 4 * channel);
-    codes |= word >> (piece.shift - piece.place) & piece.mask();
+    codes |= piece.shift == 4 ? high_nibbles(word) : word >> (piece.shift - piece.place) & piece.mask();
   }
   return codes;
 }

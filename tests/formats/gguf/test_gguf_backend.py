@@ -131,11 +131,11 @@ def test_what_it_cannot_do_is_said(model, llama, float_file, exported, drafted_b
 
 
 def test_layers_are_offloaded_as_asked(llama, float_file, monkeypatch):
-    asked, load = [], llama.llama_model_load_from_file
+    asked, real = [], llama.llama_model_load_from_file
 
     def recording(path, parameters):
         asked.append(parameters.n_gpu_layers)
-        return load(path, parameters)
+        return real(path, parameters)
 
     monkeypatch.setattr(llama, "llama_supports_gpu_offload", lambda: True)
     monkeypatch.setattr(llama, "llama_model_load_from_file", recording)

@@ -78,7 +78,8 @@ def test_the_commands_export_inspect_and_run(llama, source, few_prompts, tmp_pat
 
     folder = tmp_path / "out"
     command("export", source, "--format", "gguf", "--calibration", few_prompts, "-o", folder)
-    assert "mostly int4" in command("inspect", folder).stdout
+    shown = command("inspect", folder).stdout
+    assert "mostly int4" in shown and "native, because" in shown
     stderr = command("run", folder / "target.gguf", "Hi", "--max-tokens", 9).stderr
     assert "\n9 tokens" in stderr and stderr.endswith("native backend\n")
     with pytest.raises(EdgespecError, match="pass --force"):

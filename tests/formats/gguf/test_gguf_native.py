@@ -236,3 +236,12 @@ def test_text_is_split_as_llama_cpp_splits_it(wide, tmp_path, llama, rules):
     for _ in range(300):
         text = "".join(chance.choices("aaAAséÉ'112./  \n\u0301", k=chance.randint(1, 14)))
         assert ours.encode(text, True) == theirs.encode(text, True), text
+
+
+def test_a_list_of_the_layers_that_have_rope_is_followed(wide, tmp_path):
+    path = rewrite(
+        wide, tmp_path / "a.gguf", metadata={"llama.attention.rope_pattern": [False, True]}
+    )
+    with edgespec.load(path) as model:
+        layers = model.source.tensors.description.architecture.layers
+    assert [layer.rotary for layer in layers] == [None, 0]
