@@ -1,11 +1,10 @@
 // AVX2 has no dot product, so a channel's sum is kept as two 16-bit halves, and widened once a group.
 // On the way they may wrap: centred on their zero, every type's halves end within 16 bits.
 #include "lanes_avx2.h"
-// These build on the lanes.
-#include "activations.h"
-#include "unpack.h"
-// And this on those.
-#include "product_winograd.h"
+// This builds on the lanes.
+#include "sweep.h"
+// And this on that.
+#include "product_bytes_avx2.h"
 
 namespace edgespec {
 namespace {
@@ -23,33 +22,23 @@ struct NarrowStarts {
     for (int zero : {8, 16})
       block.starts[start_of(zero, 0)] = start(zero, first[0] + first[1], second[0] + second[1]);
     for (int half : {0, 1}) block.starts[start_of(32, half)] = start(32, first[half], second[half]);
-    block.starts[start_of(128, 0)] =
-        -128 * (first[0] + first[1] + second[0] + second[1]) - own_products(block);
+    const int whole = -128 * (first[0] + first[1] + second[0] + second[1]);
+    block.starts[kSplitStart] = whole + 2 * kLowBias;
+    block.starts[kWidenedStart] = whole - own_products(block);
   }
 };
 
 template <Packing P> struct Dot {
-  static constexpr bool kSplits = kGrid<P>.zero == 128;  // whole bytes would saturate a pair's sum
-  static constexpr int kZero = kSplits ? 8 : kGrid<P>.zero;
-
-  EDGESPEC_INLINE void start(const ActivationBlock& input, int group, __m256i* sums) {
-    sums[1] = kZero ? broadcast(input.starts + start_of(kZero, group)) : _mm256_setzero_si256();
-    sums[0] = kSplits ? _mm256_setzero_si256() : sums[1];
+  EDGESPEC_INLINE __m256i start(const ActivationBlock& input, int group) {
+    constexpr int kZero = kGrid<P>.zero;
+    return kZero ? broadcast(input.starts + start_of(kZero, group)) : _mm256_setzero_si256();
   }
   EDGESPEC_INLINE __m256i add(__m256i sum, __m256i levels, __m256i x) {
     using Shorts = uint16_t __attribute__((vector_size(32)));
     return __m256i(Shorts(sum) + Shorts(_mm256_maddubs_epi16(levels, x)));
   }
-  EDGESPEC_INLINE Lanes value(const __m256i* sums, int side) {
-    const auto widened = Words(_mm256_madd_epi16(sums[side], _mm256_set1_epi16(1)));
-    if constexpr (!kSplits) return to_lanes(widened);
-    return to_lanes(widened + Words(_mm256_madd_epi16(sums[1], _mm256_set1_epi16(16))));
-  }
-  EDGESPEC_INLINE void multiply_many(const uint8_t* block, const Scales& scales,
-                                     const ActivationBlock* input, int rows, float* out) {
-    WidenedBlock widened;
-    widen_block<P>(block, widened);
-    multiply_widened(widened, scales, input, rows, out);
+  EDGESPEC_INLINE Lanes value(__m256i sum) {
+    return to_lanes(Words(_mm256_madd_epi16(sum, _mm256_set1_epi16(1))));
   }
 };
 
@@ -57,7 +46,19 @@ template <Packing P> struct Dot {
 }  // namespace edgespec
 
 #include "product_256.h"
-// This builds on the product.
+
+namespace edgespec {
+namespace {
+
+template <Packing P> void multiply_integers(const Product& job) {
+  if constexpr (kGrid<P>.zero != 128) sweep<P, multiply_block<P>>(job);
+  else if (job.rows <= kSplitRows) multiply_split<P>(job);
+  else sweep<P, widen_and_multiply<P>>(job);
+}
+
+}  // namespace
+}  // namespace edgespec
+
 #include "kernel_set.h"
 
 namespace edgespec {

@@ -1,7 +1,6 @@
 #include "lanes_avx512.h"
-// These build on the lanes.
-#include "activations.h"
-#include "unpack.h"
+// This builds on the lanes.
+#include "sweep.h"
 
 namespace edgespec {
 namespace {
@@ -73,6 +72,8 @@ EDGESPEC_INLINE void multiply_block(const uint8_t* block, const Scales& scales,
   multiply_group<P>(block, 0, scales, input, rows, out);
   if constexpr (kGrid<P>.group < kBlock) multiply_group<P>(block, 1, scales, input, rows, out);
 }
+
+template <Packing P> void multiply_integers(const Product& job) { sweep<P, multiply_block<P>>(job); }
 
 }  // namespace
 }  // namespace edgespec

@@ -1,30 +1,33 @@
 #include "lanes_avx2.h"
-// These build on the lanes.
-#include "activations.h"
-#include "unpack.h"
+// This builds on the lanes.
+#include "sweep.h"
 
 namespace edgespec {
 namespace {
 
 template <Packing P> struct Dot {
-  static constexpr bool kSplits = false;
-
-  EDGESPEC_INLINE void start(const ActivationBlock& input, int group, __m256i* sums) {
-    sums[0] = sums[1] = broadcast(input.starts + start_of(kGrid<P>.zero, group));
+  EDGESPEC_INLINE __m256i start(const ActivationBlock& input, int group) {
+    return broadcast(input.starts + start_of(kGrid<P>.zero, group));
   }
   EDGESPEC_INLINE __m256i add(__m256i sum, __m256i levels, __m256i x) {
     return _mm256_dpbusd_avx_epi32(sum, levels, x);
   }
-  EDGESPEC_INLINE Lanes value(const __m256i* sums, int side) {
-    return _mm256_castsi256_ps(sums[side]) - splat(kRounder);
-  }
+  EDGESPEC_INLINE Lanes value(__m256i sum) { return _mm256_castsi256_ps(sum) - splat(kRounder); }
 };
 
 }  // namespace
 }  // namespace edgespec
 
 #include "product_256.h"
-// This builds on the product.
+
+namespace edgespec {
+namespace {
+
+template <Packing P> void multiply_integers(const Product& job) { sweep<P, multiply_block<P>>(job); }
+
+}  // namespace
+}  // namespace edgespec
+
 #include "kernel_set.h"
 
 namespace edgespec {

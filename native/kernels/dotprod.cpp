@@ -1,5 +1,13 @@
 #include "product_neon.h"
-// This builds on the product.
+
+namespace edgespec {
+namespace {
+
+template <Packing P> void multiply_integers(const Product& job) { sweep<P, multiply_block<P>>(job); }
+
+}  // namespace
+}  // namespace edgespec
+
 #include "kernel_set.h"
 
 namespace edgespec {

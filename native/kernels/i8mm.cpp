@@ -2,8 +2,6 @@
 //
 // Its results lie as [row][channel], and totals keep that order until the panel ends.
 #include "product_neon.h"
-// This builds on the product.
-#include "kernel_set.h"
 
 namespace edgespec {
 namespace {
@@ -83,8 +81,8 @@ template <Packing P> __attribute__((noinline)) void multiply_pairs(const Product
   const int rows = job.rows;
   Lanes totals[kMaxPairs][kChannelPairs];
   std::memset(totals, 0, sizeof totals[0] * divide_up(rows, 2));
-  each_block<P>(job, [&](const uint8_t* block, const Scales& scales, const ActivationBlock* input)
-                         __attribute__((always_inline)) {
+  each_block<P>(job, [&](const uint8_t* block, const Scales& scales, const ActivationBlock* input,
+                         int, float*) __attribute__((always_inline)) {
     multiply_block_in_pairs<P>(block, scales, input, rows, totals);
   });
   for (int row = 0; row < rows; ++row) {
@@ -94,21 +92,15 @@ template <Packing P> __attribute__((noinline)) void multiply_pairs(const Product
   }
 }
 
-void multiply_any(const Product& job) {
-  if (!grid_of(job.packing).bits || job.rows == 1) return multiply(job);
-  with_packing(job.packing, [&](auto tag) {
-    constexpr Packing P = decltype(tag)::value;
-    if constexpr (kGrid<P>.bits) multiply_pairs<P>(job);
-  });
-}
-
-constexpr Kernels with_pairs(Kernels set) {
-  set.multiply = multiply_any;
-  return set;
+template <Packing P> void multiply_integers(const Product& job) {
+  job.rows == 1 ? sweep<P, multiply_block<P>>(job) : multiply_pairs<P>(job);
 }
 
 }  // namespace
-
-extern const Kernels kI8mm = with_pairs(kernel_set("i8mm"));
-
 }  // namespace edgespec
+
+#include "kernel_set.h"
+
+namespace edgespec {
+extern const Kernels kI8mm = kernel_set("i8mm");
+}

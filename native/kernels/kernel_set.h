@@ -1,61 +1,21 @@
 // Builds a kernel set from a lanes_*.h and an integer product.
 //
-// The including file defines `template <Packing P> multiply_block(block, scales, input, rows, out)`.
-// For each group in turn, it does
+// The including file defines `template <Packing P> void multiply_integers(const Product&)`, whose
+// `out` starts at zero. For each group of each block in turn, it does
 //   out[row][channel] = fma(integer sum * weight scale, input scale, out[row][channel]),
 // and then, where there are offsets,
 //   out[row][channel] = fma(offset, input sum, out[row][channel]).
+// Sums stay in memory, so one sweep over the weights serves any number of rows.
 #pragma once
 
-#include "activations.h"
-#include "prefetch.h"
-#include "unpack.h"
-// These build on the others.
+#include "sweep.h"
+// These build on it.
 #include "attention.h"
 #include "cache_codec.h"
 #include "top.h"
 
 namespace edgespec {
 namespace {
-
-// Sums take levels less their zero, so an offset must make up for that.
-template <Packing P> EDGESPEC_INLINE void centred_scales(const uint8_t* unit, int channel, Scales* out) {
-  constexpr Grid grid = kGrid<P>;
-  unpack_scales<P>(unit, channel, out);
-  for (int b = 0; grid.offsets && grid.zero && b < grid.blocks; ++b) {
-    float* offset = out[b].offset + channel;
-    store(offset, fused(load(out[b].scale[0] + channel), splat(grid.zero), load(offset)));
-  }
-}
-
-// Calls multiply(block, scales, input) for each block of the panel.
-template <Packing P, class Multiply>
-EDGESPEC_INLINE void each_block(const Product& job, const Multiply& multiply) {
-  constexpr Grid grid = kGrid<P>;
-  constexpr size_t kShare = unit_bytes(grid) / grid.blocks;
-  const int rows = job.rows;
-  const uint8_t* unit = job.panel;
-  const ActivationBlock* input = job.quantized;
-  for (int left = job.blocks; left > 0; left -= grid.blocks, unit += unit_bytes(grid)) {
-    Scales scales[grid.blocks];
-    for (int channel = 0; channel < kPanel; channel += kLanes) centred_scales<P>(unit, channel, scales);
-    EDGESPEC_ROLLED
-    for (int b = 0; b < grid.blocks; ++b, input += rows) {
-      prefetch<kShare>(unit + b * kShare);
-      multiply(unit + block_at(grid, b), scales[b], input);
-    }
-  }
-}
-
-// Sums stay in memory, so one sweep over the weights serves any number of rows.
-template <Packing P> __attribute__((noinline)) void multiply_integers(const Product& job) {
-  const int rows = job.rows;
-  float* const out = job.out;
-  each_block<P>(job, [=](const uint8_t* block, const Scales& scales, const ActivationBlock* input)
-                         __attribute__((always_inline)) {
-    multiply_block<P>(block, scales, input, rows, out);
-  });
-}
 
 template <Packing P, int Rows = kQueryTile>
 void multiply_floats(const uint8_t* block, const float* x, size_t stride, int rows, float* out) {

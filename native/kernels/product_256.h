@@ -1,26 +1,21 @@
-// The integer product on 256-bit registers: two registers of weights by a few rows at a time, so
-// that each broadcast of inputs serves both and each unpacked weight serves every row.
+// The integer product on 256-bit registers: a tile of 16 channels by a few rows at a time, so that
+// each broadcast of inputs serves two registers and each unpacked weight serves every row.
 //
-// The including file defines `Dot<P>`. Its `start`, `add` (of unsigned levels times four inputs) and
-// `value` give each channel's exact integer sum. With `kSplits`, the two registers are the low and
-// the high nibbles of eight channels' levels, and its `multiply_many` takes more rows than a tile.
-// Otherwise they are sixteen channels.
+// The including file defines `Dot<P>`, whose `start`, `add` (of unsigned levels times four inputs)
+// and `value` give each channel's exact integer sum.
 #pragma once
 
 namespace edgespec {
 namespace {
 
 constexpr int kTileRows = 6;  // their twelve sums leave four registers to work in
-
-template <Packing P> constexpr int kTileChannels = Dot<P>::kSplits ? kLanes : 2 * kLanes;
+constexpr int kTileChannels = 2 * kLanes;
 
 template <Packing P> struct FromPanel {
   const uint8_t* block;
 
   __attribute__((always_inline)) __m256i at(int channel, int step, int side) const {
-    if constexpr (!Dot<P>::kSplits) return __m256i(levels_at<P>(block, channel + side * kLanes, step));
-    else if (side) return __m256i(levels_at<P, 4, 15>(block, channel, step));
-    else return __m256i(levels_at<P, 0, 15>(block, channel, step));
+    return __m256i(levels_at<P>(block, channel + side * kLanes, step));
   }
 };
 
@@ -28,7 +23,7 @@ struct FromCache {
   const __m256i (*levels)[kSteps][2];
 
   __attribute__((always_inline)) __m256i at(int channel, int step, int side) const {
-    return levels[unsigned(channel) / (2 * kLanes)][step][side];
+    return levels[unsigned(channel) / kTileChannels][step][side];
   }
 };
 
@@ -39,7 +34,7 @@ EDGESPEC_INLINE void multiply_tile(Source source, int channel, int group, const 
   __asm__ volatile("" ::: "memory");  // or loads are shared between tiles, through the stack
   __m256i sums[Rows][2];
   EDGESPEC_UNROLL
-  for (int r = 0; r < Rows; ++r) Dot<P>::start(input[r], group, sums[r]);
+  for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Dot<P>::start(input[r], group);
   EDGESPEC_UNROLL
   for (int i = 0; i < grid.group / 4; ++i) {
     const int step = group * grid.group / 4 + i;
@@ -58,9 +53,9 @@ EDGESPEC_INLINE void multiply_tile(Source source, int channel, int group, const 
   for (int r = 0; r < Rows; ++r) {
     const Lanes input_scale = splat(input[r].scale), input_sum = splat(input[r].sum);
     EDGESPEC_UNROLL
-    for (int side = 0; side < kTileChannels<P> / kLanes; ++side) {
+    for (int side = 0; side < 2; ++side) {
       const int at = channel + side * kLanes;
-      const Lanes sum = Dot<P>::value(sums[r], side) * load(scales.scale[group] + at);
+      const Lanes sum = Dot<P>::value(sums[r][side]) * load(scales.scale[group] + at);
       Lanes total = fused(sum, input_scale, load(out + r * kPanel + at));
       if constexpr (grid.offsets) total = fused(load(scales.offset + at), input_sum, total);
       store(out + r * kPanel + at, total);
@@ -72,7 +67,7 @@ template <Packing P, int Rows, class Source>
 EDGESPEC_INLINE void multiply_rows(Source source, const Scales& scales, const ActivationBlock* input,
                                    float* out) {
   EDGESPEC_ROLLED
-  for (int channel = 0; channel < kPanel; channel += kTileChannels<P>) {
+  for (int channel = 0; channel < kPanel; channel += kTileChannels) {
     multiply_tile<P, Rows>(source, channel, 0, scales, input, out);
     if constexpr (kGrid<P>.group < kBlock) multiply_tile<P, Rows>(source, channel, 1, scales, input, out);
   }
@@ -106,18 +101,14 @@ EDGESPEC_INLINE void multiply_block(const uint8_t* block, const Scales& scales,
                                     const ActivationBlock* input, int rows, float* out) {
   const FromPanel<P> source{block};
   if (rows <= kTileRows) return multiply_up_to<P, kTileRows>(source, scales, input, rows, out);
-  if constexpr (Dot<P>::kSplits) {
-    Dot<P>::multiply_many(block, scales, input, rows, out);
-  } else {
-    __m256i levels[kPanel / (2 * kLanes)][kSteps][2];
-    EDGESPEC_ROLLED
-    for (int tile = 0; tile < 2; ++tile) {
-      EDGESPEC_UNROLL
-      for (int i = 0; i < 2 * kSteps; ++i)
-        levels[tile][i / 2][i % 2] = source.at(tile * 2 * kLanes, i / 2, i % 2);
-    }
-    multiply_cached<first_alike(kGrid<P>)>({levels}, scales, input, rows, out);
+  __m256i levels[kPanel / kTileChannels][kSteps][2];
+  EDGESPEC_ROLLED
+  for (int tile = 0; tile < kPanel / kTileChannels; ++tile) {
+    EDGESPEC_UNROLL
+    for (int i = 0; i < 2 * kSteps; ++i)
+      levels[tile][i / 2][i % 2] = source.at(tile * kTileChannels, i / 2, i % 2);
   }
+  multiply_cached<first_alike(kGrid<P>)>({levels}, scales, input, rows, out);
 }
 
 }  // namespace

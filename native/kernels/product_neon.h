@@ -2,9 +2,8 @@
 #pragma once
 
 #include "lanes_neon.h"
-// These build on the lanes.
-#include "activations.h"
-#include "unpack.h"
+// This builds on the lanes.
+#include "sweep.h"
 
 namespace edgespec {
 namespace {

@@ -1,7 +1,7 @@
 // The reference that every other set must equal.
 #include "lanes_scalar.h"
 // This builds on the lanes.
-#include "unpack.h"
+#include "sweep.h"
 
 namespace edgespec {
 namespace {
@@ -33,6 +33,8 @@ void multiply_block(const uint8_t* block, const Scales& scales, const Activation
     }
   }
 }
+
+template <Packing P> void multiply_integers(const Product& job) { sweep<P, multiply_block<P>>(job); }
 
 template <Packing P> void dequantize_unit(const uint8_t* unit, int channel, float* out) {
   constexpr Grid grid = kGrid<P>;

@@ -65,27 +65,23 @@ struct Table {
   alignas(16) uint8_t bytes[16];
 };
 
-// The bits of each level that `mask` picks after `shift`.
-constexpr Table table_of(const Grid& grid, int shift, int mask) {
+constexpr Table table_of(const Grid& grid) {
   constexpr int kNonLinear[] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                 1,    13,   25,  38,  53,  69,  89,  113};
   constexpr int kFp4[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
   Table table{};
-  for (int i = 0; i < 16; ++i) {
-    const int level = grid.zero + (grid.levels == Levels::kFp4 ? kFp4 : kNonLinear)[i];
-    table.bytes[i] = uint8_t(level >> shift & mask);
-  }
+  for (int i = 0; i < 16; ++i)
+    table.bytes[i] = uint8_t(grid.zero + (grid.levels == Levels::kFp4 ? kFp4 : kNonLinear)[i]);
   return table;
 }
 
-// Unsigned, one to a byte. `Shift` and `Mask` pick a part of each.
-template <Packing P, int Shift = 0, uint32_t Mask = 255>
-EDGESPEC_INLINE Words levels_at(const uint8_t* block, int channel, int step) {
+// Unsigned, one to a byte.
+template <Packing P> EDGESPEC_INLINE Words levels_at(const uint8_t* block, int channel, int step) {
   const Words codes = codes_at<P>(block, channel, step);
   if constexpr (kGrid<P>.levels == Levels::kEven) {
-    return codes >> Shift & Mask * kEachByte;
+    return codes;
   } else {
-    static constexpr Table table = table_of(kGrid<P>, Shift, Mask);
+    static constexpr Table table = table_of(kGrid<P>);
     return look_up(table.bytes, codes);
   }
 }
