@@ -69,8 +69,9 @@ std::vector<double> time_reads(Pool& pool, size_t mebibytes, int repeats) {
   std::vector<double> seconds;
   for (int repeat = 0; repeat < repeats; ++repeat) {
     const auto start = std::chrono::steady_clock::now();
-    pool.run(int(mebibytes),
-             [&](int i, int) { kernel_sets().back()->read(buffer.data() + i * kPiece, kPiece); });
+    pool.run(int(mebibytes), [&](int i, int) {
+      kernel_sets().back()->read(buffer.data() + i * kPiece, kPiece, repeat % 2 ? 4 : 1);
+    });
     seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   return seconds;

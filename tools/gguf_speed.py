@@ -61,12 +61,13 @@ def ours(model: edgespec.Model, prompt: list[int], tokens: int) -> dict:
     assert fast.tokens == plain.tokens, "speculation changed a token"
     stats, steps = plain.stats, len(plain.tokens) - 1
     cache_bytes = stats.kv_bytes * (len(prompt) + steps / 2) / (len(prompt) + steps)
-    read_seconds = steps * (model.source.facts.pass_bytes() + cache_bytes) / bandwidth
+    read = steps * (model.source.facts.pass_bytes() + cache_bytes)
     return {
         "prefill": (len(prompt), fast.stats.prefill_seconds),
         "decode": (steps, fast.stats.decode_seconds),
         "plain decode": (steps, stats.decode_seconds),
-        "plain share of bandwidth": (read_seconds, stats.decode_seconds),
+        "plain GB a second": (read / 1e9, stats.decode_seconds),
+        "plain share of bandwidth": (read / bandwidth, stats.decode_seconds),
         "tokens a pass": (steps, fast.stats.target_passes),
     }
 

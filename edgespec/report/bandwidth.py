@@ -13,7 +13,7 @@ from edgespec.options import check_integer
 
 _MEBIBYTE = 1 << 20
 _BUFFER_MEBIBYTES = 512
-_READS = 5
+_READS = 6
 
 
 def memory_bandwidth(threads: int) -> float:

@@ -63,14 +63,22 @@ void multiply(const Product& job) {
   });
 }
 
-float read(const uint8_t* bytes, size_t n) {
+// Intel's cores read fastest along one stream that is prefetched, and AMD's along several that are not.
+float read(const uint8_t* bytes, size_t n, int streams) {
   constexpr size_t kStep = 8 * kLine;
   Lanes largest = splat(0);
+  const auto touch = [&](size_t at) {
+    largest = maximum(largest, load(reinterpret_cast<const float*>(bytes + at)));
+  };
+  if (streams > 1) {
+    for (size_t at = 0, each = n / streams; at + kLine <= each; at += kLine)
+      for (int stream = 0; stream < streams; ++stream) touch(stream * each + at);
+    return lane_max(largest);
+  }
   for (size_t at = 0; at + kStep <= n; at += kStep) {
     prefetch<kStep>(bytes + at);
     EDGESPEC_UNROLL
-    for (size_t i = 0; i < kStep; i += kLine)
-      largest = maximum(largest, load(reinterpret_cast<const float*>(bytes + at + i)));
+    for (size_t i = 0; i < kStep; i += kLine) touch(at + i);
   }
   return lane_max(largest);
 }

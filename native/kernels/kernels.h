@@ -107,7 +107,7 @@ struct Kernels {
   void (*store_value)(const float* head, int head_dim, int bits, uint8_t* page, int slot);
   // The k likeliest tokens in order, lower ids first among equals, with log-probabilities.
   void (*top)(const float* logits, int n, int k, int32_t* ids, float* logprobs);
-  float (*read)(const uint8_t* bytes, size_t n);  // streams memory, to measure bandwidth
+  float (*read)(const uint8_t* bytes, size_t n, int streams);  // to measure bandwidth
 };
 
 }  // namespace edgespec
