@@ -13,6 +13,8 @@ MATRIX_PRECISIONS: tuple[Precision, ...] = ("int4", "int8", "f16")
 TRIMMED_HEAD = "trimmed_head"
 _KV_BITS = {"auto": 4, "f16": 16, "int8": 8, "int4": 4, "zipcache": 4}
 KV_MODES = tuple(_KV_BITS)
+# Of `auto`. With the precise window's share, it leaves a third of 16 bits at 2,048 tokens.
+EIGHT_BIT_SHARE = 0.07
 
 MAX_LAYERS = 512
 MAX_WIDTH = 1 << 17
@@ -134,7 +136,9 @@ def check_architecture(architecture: Architecture, where: str) -> None:
 
 
 def with_cache(model: StoredModel, mode: str) -> StoredModel:
-    """Where export measured no layer's sensitivity, `auto` is 4 bits throughout."""
+    """Unmeasured, `auto` gives 8 bits to the first layers' keys, as export does on SmolLM2."""
     uniform = ((_KV_BITS[mode], _KV_BITS[mode]),) * len(model.kv_bits)
-    bits = (model.auto_kv_bits or uniform) if mode == "auto" else uniform
+    precise = int(EIGHT_BIT_SHARE * 2 * len(uniform))
+    usual = ((8, 4),) * precise + uniform[precise:]
+    bits = (model.auto_kv_bits or usual) if mode == "auto" else uniform
     return dataclasses.replace(model, kv_bits=bits, zipcache=mode == "zipcache")

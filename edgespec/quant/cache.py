@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from edgespec.bundle.layout import EIGHT_BIT_SHARE
 from edgespec.quant.search import Floats
 
 _LEVELS = np.array([6, 18, 30, 43, 58, 74, 95, 126], np.float32) / 46  # in deviations
 _SMALLEST_ROTATION = 16
-# With the precise window's share, this leaves the cache a third of 16 bits at 2,048 tokens.
-_EIGHT_BIT_SHARE = 0.07
 _HEADROOM = 1.5  # fixed scales must allow for higher peaks than the calibration text has
 
 
@@ -45,7 +44,7 @@ def allocate_bits(harms: Sequence[tuple[float, float]]) -> tuple[tuple[int, int]
     """8 bits for the keys or values that 4 bits harm most, as far as the budget goes."""
     flat = np.ravel(harms)
     bits = np.full(len(flat), 4)
-    bits[np.argsort(-flat, kind="stable")[: int(_EIGHT_BIT_SHARE * len(flat))]] = 8
+    bits[np.argsort(-flat, kind="stable")[: int(EIGHT_BIT_SHARE * len(flat))]] = 8
     return tuple((key, value) for key, value in bits.reshape(-1, 2).tolist())
 
 

@@ -9,9 +9,11 @@ from commands import command
 from tiny_models import FEW_PROMPTS, write_tiny_checkpoint
 
 import edgespec
+from edgespec.bundle.layout import with_cache
 from edgespec.errors import UsageError
 from edgespec.export.calibrate.conversion import float_logits
 from edgespec.export.early_exit import on_demand
+from edgespec.export.model_writer import round_model
 from edgespec.export.pipeline import export_bundle, export_gguf, open_source
 from edgespec.export.recipe import Recipe
 from edgespec.loading import Loading
@@ -100,3 +102,9 @@ def test_the_common_tables_speak_in_the_models_own_tokens(source):
     assert sorted(tables.ranking) == list(range(320))
     assert set(tables.ranking[:3]) == {0, 1, 2} and the in tables.ranking[:9]
     assert (tables.logprobs[:, :-1] >= tables.logprobs[:, 1:]).all()
+
+
+def test_an_unmeasured_auto_cache_keeps_the_first_keys_precise(tmp_path):
+    checkpoint = open_source(write_tiny_checkpoint(tmp_path, num_hidden_layers=15))
+    model = round_model(checkpoint, "target", "int4").description
+    assert with_cache(model, "auto").kv_bits == ((8, 4),) * 2 + ((4, 4),) * 13
