@@ -22,6 +22,7 @@ _MAX_SCORE = 30.0
 _PRIORS: dict[str, dict[str, list[float]]] = json.loads(
     resources.files(__package__).joinpath("priors.json").read_text()
 )
+_PRIOR_STREAK = 3
 _FORCED_PROBABILITY = 0.99
 _NOISE_STRENGTH = 0.2  # puts a nat of noise on the scale of a distribution's strengths
 
@@ -81,8 +82,12 @@ class Ranker:
         drafted: Acceptance,
         sampler: Sampler,
         stop_tokens: Collection[int],
+        *,
+        alone: bool = False,
     ) -> None:
-        self._drafters = drafters
+        """They are `alone` if no model checks their guesses before the target does."""
+        self._drafters, self._alone = drafters, alone
+        self._streak = 0  # of first guesses that were right, up to the root
         self._free, self._drafted = free, drafted
         self._sampler, self._stop_tokens = sampler, stop_tokens
 
@@ -112,8 +117,14 @@ class Ranker:
         # An end token needs no row: the answer is over as soon as the target chooses it.
         node.ranked = [(p, t) for t, p in node.probabilities.items() if t not in self._stop_tokens]
         node.ranked.sort(reverse=True)
+        if self._alone and node.ranked:
+            # A table is as sure of text that it merely once saw as of text that is being copied.
+            # Only a streak tells the two apart, by the rule of succession.
+            streak, (p, token) = _PRIOR_STREAK + self._streak + node.depth, node.ranked[0]
+            node.ranked[0] = min(p, streak / (streak + 1)), token
 
     def learn(self, node: Node, position: int, chosen: int) -> None:
+        self._streak = self._streak + 1 if node.ranked and node.ranked[0][1] == chosen else 0
         if not node.probabilities:
             return
         features = self._with_noise(node.features, position + node.depth)

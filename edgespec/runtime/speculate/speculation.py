@@ -88,7 +88,7 @@ class Speculation:
         return Planner(
             self.target,
             drafters,
-            Ranker(tables, free, drafted, sampler, stop_tokens),
+            Ranker(tables, free, drafted, sampler, stop_tokens, alone=tables == drafters),
             self.costs,
             self.clock,
             prefill_seconds=prefill_seconds,
