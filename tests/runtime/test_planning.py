@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from edgespec.runtime.speculate.acceptance import Acceptance
+from edgespec.runtime.speculate.acceptance import Acceptance, Ranker
 from edgespec.runtime.speculate.budget import DraftBudget
 from edgespec.runtime.speculate.costs import PassCosts, Throughput
+from edgespec.runtime.speculate.tree import root_of
 
 DEVICES = {
     "bound by memory": lambda rows: max(0.038 + 0.001 * rows, 0.0058 * rows),
@@ -152,3 +153,17 @@ def test_the_planner_follows_its_clock_and_nothing_else(tiny, monkeypatch):
     assert cheap == again
     assert cheap.decode_seconds < 0.9 * 299 and cheap.drafted > 3 * dear.drafted
     assert dear.decode_seconds < 1.1 * 299
+
+
+def test_tables_alone_are_trusted_as_far_as_their_streak_goes():
+    sure = SimpleNamespace(propose=lambda *_: [[("suffix 8", [7], [9.0])]])
+    weights, sampler = (
+        Acceptance(sampled=False, drafted=False),
+        SimpleNamespace(grammar=None, noise=None),
+    )
+    ranker, trust = Ranker([sure], weights, weights, sampler, (), alone=True), []
+    for chosen in (7, 7, 8, 7):
+        ranker.expand(root := root_of([7]), [7])
+        trust.append(root.ranked[0][0])
+        ranker.learn(root, 1, chosen)
+    assert trust == [3 / 4, 4 / 5, 5 / 6, 3 / 4]
