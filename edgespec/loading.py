@@ -34,7 +34,7 @@ P = ParamSpec("P")
 _log = logging.getLogger("edgespec")
 _UNCALIBRATED = (
     "%s was rounded with no calibration, to start sooner. Calibrating takes minutes, once, and on "
-    "SmolLM2 it cuts the loss by a third: edgespec pull %s --effort quick"
+    "SmolLM2 it cuts the loss by a quarter: edgespec pull %s --effort quick"
 )
 
 
