@@ -80,10 +80,8 @@ class Loading:
         check_options(self)
 
     def open(self, progress: Progress = silent) -> Model:
-        hardware, name = (
-            Hardware(self.backend, self.provider, self.threads),
-            locate(self.source, progress),
-        )
+        hardware = Hardware(self.backend, self.provider, self.threads)
+        name = locate(self.source, progress)
         target, draft = self._sources(
             name, self.draft and locate(self.draft, progress), hardware, progress
         )

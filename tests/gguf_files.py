@@ -8,6 +8,17 @@ from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.gguf.convert.model import write_gguf
 from edgespec.gguf.header import read_header
 
+# Each tiny family, less the settings that GGUF cannot hold.
+GGUF_FAMILIES = [
+    ("llama2", {}),
+    ("llama3", {}),
+    ("smollm2", {}),
+    ("qwen2", {"use_sliding_window": False}),
+    ("qwen3", {"rope_scaling": None}),
+    ("gemma2", {"query_pre_attn_scalar": 32}),
+    ("gemma3", {"query_pre_attn_scalar": 32}),
+    ("smollm3", {"no_rope_layer_interval": 4, "num_hidden_layers": 4}),
+]
 # The package cannot round to these. They get random bytes, with float16s of these sizes and places.
 RANDOM = {
     "Q4_K": {0: 5e-4, 2: 4e-3},

@@ -32,10 +32,8 @@ def write_uncalibrated(
             wider = dict.fromkeys(("embedding", head_name(source.tensor_names)), "int8")
         wider |= kept_precisions(source, weights)
         tensors = round_model(source, role, precision, source.round, wider)
-        model, report = (
-            with_cache(tensors.description, kv),
-            by_bytes(progress, f"Rounding the {role}"),
-        )
+        model = with_cache(tensors.description, kv)
+        report = by_bytes(progress, f"Rounding the {role}")
         copy_licences(source, folder, role)
         write_weights(folder / model.weights, model.tensors, tensors.read, report, in_order=False)
         if not portable:

@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import pytest
 from backend_checks import TOKENS
-from gguf_files import rewrite, wide_file
+from gguf_files import GGUF_FAMILIES, rewrite, wide_file
 from tiny_models import quick_recipe, write_tiny_checkpoint
 from tiny_tokenizers import write_sentencepiece
 from tokenizers import Tokenizer
@@ -32,19 +32,7 @@ def quantised(llama, path, kind):
     return result
 
 
-@pytest.mark.parametrize(
-    ("family", "overrides"),
-    [
-        ("llama2", {}),
-        ("llama3", {}),
-        ("smollm2", {}),
-        ("qwen2", {"use_sliding_window": False}),
-        ("qwen3", {"rope_scaling": None}),
-        ("gemma2", {"query_pre_attn_scalar": 32}),
-        ("gemma3", {"query_pre_attn_scalar": 32}),
-        ("smollm3", {"no_rope_layer_interval": 4, "num_hidden_layers": 4}),
-    ],
-)
+@pytest.mark.parametrize(("family", "overrides"), GGUF_FAMILIES)
 def test_a_file_reads_back_as_the_checkpoint_that_it_came_from(family, overrides, tmp_path):
     written = open_checkpoint(str(write_tiny_checkpoint(tmp_path, family=family, **overrides)))
     write_gguf(written, tmp_path / "model.gguf")

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from backend_checks import TOKENS
 from commands import command
-from gguf_files import rewrite, wide_file
+from gguf_files import GGUF_FAMILIES, rewrite, wide_file
 from scripted import script
 
 import edgespec
@@ -63,18 +63,7 @@ def test_each_type_keeps_its_very_values(wide, tmp_path, kind, no_llama):
     assert (found - expected).std() < noise * expected.std()
 
 
-@pytest.mark.parametrize(
-    ("family", "overrides"),
-    [
-        ("llama2", {}),
-        ("llama3", {}),
-        ("qwen2", {"use_sliding_window": False}),
-        ("qwen3", {"rope_scaling": None}),
-        ("gemma2", {"query_pre_attn_scalar": 32}),
-        ("gemma3", {"query_pre_attn_scalar": 32}),
-        ("smollm3", {"no_rope_layer_interval": 4, "num_hidden_layers": 4}),
-    ],
-)
+@pytest.mark.parametrize(("family", "overrides"), GGUF_FAMILIES)
 def test_each_architecture_gives_its_checkpoints_logits(tmp_path, family, overrides):
     with edgespec.load(wide_file(tmp_path, family=family, **overrides)) as model:
         expected = float_logits(open_source(str(tmp_path)), [TOKENS[:30]])
