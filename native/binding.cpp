@@ -77,6 +77,21 @@ std::vector<double> time_reads(Pool& pool, size_t mebibytes, int repeats) {
   return seconds;
 }
 
+// Multiply-adds a second, on all threads.
+std::vector<double> time_dots(Pool& pool, const std::string& name, int repeats) {
+  constexpr int kRounds = 1 << 14, kTasks = 256;  // a thread's, which take about 20 ms
+  const Kernels& kernels = kernels_named(name);
+  const Turn turn(pool);
+  std::vector<double> rates;
+  for (int repeat = 0; repeat < repeats; ++repeat) {
+    const auto start = Turn::Clock::now();
+    pool.run(kTasks * pool.threads(), [&](int, int) { kernels.spin(kRounds); });
+    const std::chrono::duration<double> taken = Turn::Clock::now() - start;
+    rates.push_back(kernels.spin(1) * kRounds * kTasks * pool.threads() / taken.count());
+  }
+  return rates;
+}
+
 using Tokens = const std::vector<int>&;
 using Name = const std::string&;
 
@@ -201,6 +216,7 @@ NB_MODULE(_native, module) {
   });
   module.def("top", &top);
   module.def("time_reads", &time_reads);
+  module.def("time_dots", &time_dots);
   nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def_ro("busy_seconds", &Pool::busy_seconds);
   bind_shape(module);
   bind_model(module);

@@ -49,7 +49,7 @@ class Pass {
   // What one row's attention sees.
   struct View {
     int path, depth;  // where its pending slots lie in `paths`, from the root down
-    int first_slot, precise_page;
+    int first_slot, recent_page;
   };
 
   Pass(Pool& pool, const Kernels& kernels, const Shape& shape)

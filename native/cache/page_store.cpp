@@ -6,7 +6,8 @@ namespace edgespec {
 
 PageStore::PageStore(const AttentionShape& shape, int bits, bool values)
     : bits_(bits), head_dim_(shape.head_dim), heads_(shape.kv_heads), values_(values) {
-  const int strips = values ? divide_up(head_dim_, kStrip) * kPage : head_dim_;
+  const int strips = values ? divide_up(head_dim_, kStrip) * kPage
+                            : divide_up(head_dim_, kStripGroup) * kStripGroup;
   head_bytes_ = page_scale_bytes(bits) + strips * strip_bytes(bits);
 }
 
@@ -44,12 +45,21 @@ void PageStore::move(int head, int from, int to) {
   from %= kPage, to %= kPage;
   if (bits < 16) std::memcpy(target + 2 * to, source + 2 * from, 2);
   source += page_scale_bytes(bits), target += page_scale_bytes(bits);
-  if (values_) {
-    for (int d = 0; d < head_dim; d += kStrip, source += kPage * strip, target += kPage * strip)
+  if (!values_) {
+    for (int d = 0; bits == 16 && d < head_dim; ++d)
+      std::memcpy(target + code_at(16, d, to), source + code_at(16, d, from), 2);
+    for (int d = 0; bits < 16 && d < head_dim; d += 32 / bits)
+      std::memcpy(target + code_at(bits, d, to), source + code_at(bits, d, from), 4);
+    return;
+  }
+  for (int d = 0; d < head_dim; d += kStrip, source += kPage * strip, target += kPage * strip) {
+    if (bits == 16) {
       std::memcpy(target + to * strip, source + from * strip, strip);
-  } else {
-    for (int d = 0; d < head_dim; ++d, source += strip, target += strip)
-      strip_set(target, bits, to, strip_get(source, bits, from));
+    } else {
+      uint32_t codes[kStrip];
+      get_strip(source, bits, from, codes);
+      set_strip(target, bits, to, codes);
+    }
   }
 }
 

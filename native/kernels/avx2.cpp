@@ -9,6 +9,23 @@
 namespace edgespec {
 namespace {
 
+constexpr int kDotRegisters = 8;
+
+EDGESPEC_INLINE Words dot_bytes(Words sum, Words a, Words b) {
+  sum += Words(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(a), __m256i(b)), _mm256_set1_epi16(1)));
+  keep_in_register(sum);
+  return sum;
+}
+
+// The peak is that of narrow sums, which take two instructions where dot_bytes takes three.
+struct NarrowPeak {
+  static constexpr int kProducts = 4 * kLanes;
+
+  EDGESPEC_INLINE Words add(Words sum, Words a, Words b) {
+    return Words(add_pairs(__m256i(sum), __m256i(a), __m256i(b)));
+  }
+};
+
 struct NarrowStarts {
   EDGESPEC_INLINE void set(ActivationBlock& block, const Lanes* sums) {
     int first[2], second[2];  // of the first two inputs of each step, and of the other two
@@ -33,10 +50,7 @@ template <Packing P> struct Dot {
     constexpr int kZero = kGrid<P>.zero;
     return kZero ? broadcast(input.starts + start_of(kZero, group)) : _mm256_setzero_si256();
   }
-  EDGESPEC_INLINE __m256i add(__m256i sum, __m256i levels, __m256i x) {
-    using Shorts = uint16_t __attribute__((vector_size(32)));
-    return __m256i(Shorts(sum) + Shorts(_mm256_maddubs_epi16(levels, x)));
-  }
+  EDGESPEC_INLINE __m256i add(__m256i sum, __m256i levels, __m256i x) { return add_pairs(sum, levels, x); }
   EDGESPEC_INLINE Lanes value(__m256i sum) {
     return to_lanes(Words(_mm256_madd_epi16(sum, _mm256_set1_epi16(1))));
   }
@@ -62,5 +76,5 @@ template <Packing P> void multiply_integers(const Product& job) {
 #include "kernel_set.h"
 
 namespace edgespec {
-extern const Kernels kAvx2 = kernel_set<NarrowStarts>("avx2");
+extern const Kernels kAvx2 = kernel_set<NarrowStarts, NarrowPeak>("avx2");
 }

@@ -5,6 +5,12 @@
 namespace edgespec {
 namespace {
 
+constexpr int kDotRegisters = kSumRegisters;
+
+EDGESPEC_INLINE Words dot_bytes(Words sum, Words a, Words b) {
+  return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+
 // One group of a block, for the panel's two halves.
 template <Packing P> struct Unpacked {
   __m512i levels[2][kGrid<P>.group / 4];

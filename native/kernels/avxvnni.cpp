@@ -5,6 +5,12 @@
 namespace edgespec {
 namespace {
 
+constexpr int kDotRegisters = kSumRegisters;
+
+EDGESPEC_INLINE Words dot_bytes(Words sum, Words a, Words b) {
+  return Words(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b)));
+}
+
 template <Packing P> struct Dot {
   EDGESPEC_INLINE __m256i start(const ActivationBlock& input, int group) {
     return broadcast(input.starts + start_of(kGrid<P>.zero, group));

@@ -58,31 +58,34 @@ void encode(const float* head, int n, int bits, Encoded& out) {
   }
 }
 
-template <int Bits> void scatter_key(const Encoded& key, int head_dim, uint8_t* strips, int slot) {
-  for (int d = 0; d < head_dim; ++d)
-    strip_set(strips + d * strip_bytes(Bits), Bits, slot,
-              Bits == 16 ? key.halves[d] : uint8_t(key.codes[d]));
-}
-
 void store_key(const float* head, int head_dim, int bits, uint8_t* page, int slot) {
   Encoded key;
   encode(head, head_dim, bits, key);
-  if (bits == 16) return scatter_key<16>(key, head_dim, page, slot);
+  if (bits == 16) {
+    for (int d = 0; d < head_dim; ++d) std::memcpy(page + code_at(16, d, slot), key.halves + d, 2);
+    return;
+  }
   std::memcpy(page + 2 * slot, &key.scale, 2);
-  (bits == 8 ? scatter_key<8> : scatter_key<4>)(key, head_dim, page + page_scale_bytes(bits), slot);
+  for (int d = 0; d < head_dim; d += 32 / bits) {
+    auto word = read_as<uint32_t>(key.codes + d);
+    if (bits == 4) word |= read_as<uint32_t>(key.codes + d + 4) << 4;
+    std::memcpy(page + page_scale_bytes(bits) + code_at(bits, d, slot), &word, 4);
+  }
 }
 
 void store_value(const float* head, int head_dim, int bits, uint8_t* page, int slot) {
   Encoded value;
   encode(head, head_dim, bits, value);
   if (bits < 16) std::memcpy(page + 2 * slot, &value.scale, 2);
-  uint8_t* strip = page + page_scale_bytes(bits) + slot * strip_bytes(bits);
-  for (int d = 0; d < head_dim; d += kStrip, strip += kPage * strip_bytes(bits)) {
-    if (bits == 16) std::memcpy(strip, value.halves + d, strip_bytes(16));
-    else if (bits == 8) std::memcpy(strip, value.codes + d, strip_bytes(8));
-    else
-      for (int i = 0; i < 32; ++i)
-        strip[i] = uint8_t(value.codes[d + i] | value.codes[d + i + 32] << 4);
+  uint8_t* strips = page + page_scale_bytes(bits);
+  for (int d = 0; d < head_dim; d += kStrip, strips += kPage * strip_bytes(bits)) {
+    if (bits == 16) {
+      std::memcpy(strips + code_at(16, slot, 0), value.halves + d, strip_bytes(16));
+    } else {
+      uint32_t codes[kStrip];
+      for (int i = 0; i < kStrip; ++i) codes[i] = uint8_t(value.codes[d + i]);
+      set_strip(strips, bits, slot, codes);
+    }
   }
 }
 

@@ -9,6 +9,14 @@ namespace {
 constexpr int kMaxPairs = kPage / 2;  // a pass has at most a page of rows
 constexpr int kChannelPairs = kPanel / 2;
 
+struct MatrixPeak {
+  static constexpr int kProducts = 8 * kLanes;
+
+  EDGESPEC_INLINE Words add(Words sum, Words a, Words b) {
+    return Words(vmmlaq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b)));
+  }
+};
+
 struct RowPair {
   int8x16_t values[4];
   int32x4_t starts[2];
@@ -102,5 +110,5 @@ template <Packing P> void multiply_integers(const Product& job) {
 #include "kernel_set.h"
 
 namespace edgespec {
-extern const Kernels kI8mm = kernel_set("i8mm");
+extern const Kernels kI8mm = kernel_set<WideStarts, MatrixPeak>("i8mm");
 }

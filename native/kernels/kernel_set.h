@@ -12,14 +12,15 @@
 // These build on it.
 #include "attention.h"
 #include "cache_codec.h"
+#include "probes.h"
 #include "top.h"
 
 namespace edgespec {
 namespace {
 
-template <Packing P, int Rows = kQueryTile>
+template <Packing P, int Rows = kSumRegisters / 4>
 void multiply_floats(const uint8_t* block, const float* x, size_t stride, int rows, float* out) {
-  constexpr int kRegisters = least(kSpan, kPanel / kLanes);
+  constexpr int kRegisters = least(4, kPanel / kLanes);
   for (; rows >= Rows; rows -= Rows, x += Rows * stride, out += Rows * kPanel) {
     for (int start = 0; start < kPanel; start += kRegisters * kLanes) {
       Lanes sums[Rows][kRegisters] = {};
@@ -63,29 +64,11 @@ void multiply(const Product& job) {
   });
 }
 
-// Intel's cores read fastest along one stream that is prefetched, and AMD's along several that are not.
-float read(const uint8_t* bytes, size_t n, int streams) {
-  constexpr size_t kStep = 8 * kLine;
-  Lanes largest = splat(0);
-  const auto touch = [&](size_t at) {
-    largest = maximum(largest, load(reinterpret_cast<const float*>(bytes + at)));
-  };
-  if (streams > 1) {
-    for (size_t at = 0, each = n / streams; at + kLine <= each; at += kLine)
-      for (int stream = 0; stream < streams; ++stream) touch(stream * each + at);
-    return lane_max(largest);
-  }
-  for (size_t at = 0; at + kStep <= n; at += kStep) {
-    prefetch<kStep>(bytes + at);
-    EDGESPEC_UNROLL
-    for (size_t i = 0; i < kStep; i += kLine) touch(at + i);
-  }
-  return lane_max(largest);
-}
-
-template <class Starts = WideStarts> constexpr Kernels kernel_set(const char* name) {
+template <class Starts = WideStarts, class Peak = DotPeak>
+constexpr Kernels kernel_set(const char* name) {
   return {name,    multiply, attend,   quantize<Starts>, inverse_rms, normalize, gate,
-          softcap, rope,     hadamard, store_key,        store_value, top,       read};
+          softcap, rope,     hadamard, store_key,        store_value, top,       read,
+          spin<Peak>};
 }
 
 }  // namespace

@@ -10,7 +10,8 @@ constexpr int kBlock = 32;        // inputs that share a scale
 constexpr int kPanel = 32;        // output channels that are packed side by side
 constexpr int kPage = 64;         // cache slots that are allocated together
 constexpr int kMaxHeadDim = 512;
-constexpr int kMaxQueries = 16;   // queries that share one sweep over a head's cache
+constexpr int kMaxQueries = 64;   // queries that share one sweep over a head's cache
+constexpr int kMaxQueryValues = 16 * kMaxHeadDim;  // in their padded vectors, which lie on the stack
 constexpr int kMaxTop = 32;
 
 // Integer sums start at the bits of 1.5 * 2^23, where floats are one apart, and stay within 2^19 of
@@ -48,6 +49,7 @@ struct Product {
 //
 // A page holds, for each head, 64 float16 scales (below 16 bits) and then strips of 64 numbers.
 // A key strip is one dimension of all slots; a value strip is 64 dimensions of one slot.
+// layout.h says how strips lie.
 struct PageTable {
   uint8_t* const* pages;
   int bits;
@@ -55,11 +57,10 @@ struct PageTable {
 };
 
 struct Query {
-  const float* vector;  // [head_dim], already scaled
-  float* out;           // [head_dim]
-  int first;            // the earliest position in its window
-  int precise_page;     // pages from here on are read from the precise tables
-  const int* path;      // pending slots from the root down to the query itself
+  float* out;       // [head_dim]
+  int first;        // the earliest position in its window
+  int recent_page;  // pages from here on are read from the precise tables. Earlier ones are settled
+  const int* path;  // pending slots from the root down to the query itself
   int depth;
 };
 
@@ -83,10 +84,10 @@ struct Attention {
   int committed;
   float softcap;
   const Query* queries;
+  const float* vectors;  // [count][head_dim, padded with zeros to whole strips], already scaled
   int count;
-  float* scores;  // scratch, [kMaxQueries][stride]
-  size_t stride;
-  float* attention;  // if given, [slots]: each query's shares are added to it
+  float* scores;     // scratch: for each query, its recent pages' slots and one more cache line
+  float* attention;  // if given, [slots]: each query's shares of its recent pages are added to it
 };
 
 struct Kernels {
@@ -108,6 +109,8 @@ struct Kernels {
   // The k likeliest tokens in order, lower ids first among equals, with log-probabilities.
   void (*top)(const float* logits, int n, int k, int32_t* ids, float* logprobs);
   float (*read)(const uint8_t* bytes, size_t n, int streams);  // to measure bandwidth
+  // Runs bare dot products, to measure their peak. Returns its number of multiply-adds.
+  double (*spin)(int rounds);
 };
 
 }  // namespace edgespec

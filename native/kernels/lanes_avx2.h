@@ -9,7 +9,8 @@ namespace {
 
 using Lanes = __m256;
 constexpr int kLanes = 8;
-constexpr int kQueryTile = 3;
+constexpr int kSumRegisters = 12;
+constexpr int kByteZero = 128;
 
 EDGESPEC_INLINE Lanes splat(float x) { return _mm256_set1_ps(x); }
 EDGESPEC_INLINE Lanes load(const float* p) { return _mm256_loadu_ps(p); }
@@ -35,26 +36,12 @@ EDGESPEC_INLINE void store_half(uint16_t* p, Lanes x) {
   const __m128i halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
   std::memcpy(p, &halves, 16);
 }
-EDGESPEC_INLINE __m128i load_eight_bytes(const uint8_t* p) {
-  return _mm_loadl_epi64(reinterpret_cast<const __m128i*>(p));
-}
-EDGESPEC_INLINE Lanes load_int8(const uint8_t* p) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_eight_bytes(p)));
-}
 EDGESPEC_INLINE void store_int8(int8_t* p, Lanes x) {
   const __m256i whole = _mm256_cvtps_epi32(x);
   const __m128i words =
       _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
   const __m128i bytes = _mm_packs_epi16(words, words);
   std::memcpy(p, &bytes, 8);
-}
-EDGESPEC_INLINE Lanes load_level(const uint8_t* p, bool high) {
-  // The low three bits of a code pick the magnitude, and the fourth is the sign.
-  const __m256i bytes = _mm256_cvtepu8_epi32(load_eight_bytes(p));
-  const __m256i codes = high ? _mm256_srli_epi32(bytes, 4) : bytes;
-  const Lanes magnitudes = load_int8(reinterpret_cast<const uint8_t*>(kLevels));
-  const Lanes sign = _mm256_and_ps(_mm256_castsi256_ps(_mm256_slli_epi32(codes, 28)), splat(-0.0f));
-  return _mm256_xor_ps(_mm256_permutevar8x32_ps(magnitudes, codes), sign);
 }
 
 using Words = uint32_t __attribute__((vector_size(32)));
@@ -73,7 +60,7 @@ EDGESPEC_INLINE Words look_up(const uint8_t* table, Words x) {
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read_as<__m128i>(table)), __m256i(x)));
 }
 // Stops the compiler from regrouping additions, which spills the sums to memory.
-EDGESPEC_INLINE void keep_in_register([[maybe_unused]] __m256i& x) {
+template <class Register> EDGESPEC_INLINE void keep_in_register([[maybe_unused]] Register& x) {
 #ifndef EDGESPEC_EMULATE_X86
   __asm__ volatile("" : "+x"(x));
 #endif
@@ -82,6 +69,7 @@ EDGESPEC_INLINE void keep_in_register([[maybe_unused]] __m256i& x) {
 EDGESPEC_INLINE __m256i broadcast(const void* p) {
   return _mm256_castps_si256(_mm256_broadcast_ss(static_cast<const float*>(p)));
 }
+EDGESPEC_INLINE Words splat_word(const void* p) { return Words(broadcast(p)); }
 
 }  // namespace
 }  // namespace edgespec

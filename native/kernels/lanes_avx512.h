@@ -9,7 +9,8 @@ namespace {
 
 using Lanes = __m512;
 constexpr int kLanes = 16;
-constexpr int kQueryTile = 6;
+constexpr int kSumRegisters = 24;
+constexpr int kByteZero = 128;
 
 EDGESPEC_INLINE Lanes splat(float x) { return _mm512_set1_ps(x); }
 EDGESPEC_INLINE Lanes load(const float* p) { return _mm512_loadu_ps(p); }
@@ -35,17 +36,9 @@ EDGESPEC_INLINE Lanes load_half(const uint8_t* p) {
 EDGESPEC_INLINE void store_half(uint16_t* p, Lanes x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
-EDGESPEC_INLINE Lanes load_int8(const uint8_t* p) {
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read_as<__m128i>(p)));
-}
 EDGESPEC_INLINE void store_int8(int8_t* p, Lanes x) {
   const __m128i bytes = _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x));
   std::memcpy(p, &bytes, 16);
-}
-EDGESPEC_INLINE Lanes load_level(const uint8_t* p, bool high) {
-  const __m512i bytes = _mm512_cvtepi8_epi32(read_as<__m128i>(p));
-  const Lanes levels = load_int8(reinterpret_cast<const uint8_t*>(kLevels));
-  return _mm512_permutexvar_ps(high ? _mm512_srli_epi32(bytes, 4) : bytes, levels);
 }
 
 using Words = uint32_t __attribute__((vector_size(64)));
@@ -60,6 +53,12 @@ EDGESPEC_INLINE Lanes to_lanes(Words x) { return __builtin_convertvector(SignedW
 EDGESPEC_INLINE Lanes as_lanes(Words x) { return Lanes(x); }
 EDGESPEC_INLINE Words look_up(const uint8_t* table, Words x) {
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read_as<__m128i>(table)), __m512i(x)));
+}
+EDGESPEC_INLINE Words splat_word(const void* p) { return Words(_mm512_set1_epi32(read_as<int32_t>(p))); }
+EDGESPEC_INLINE void keep_in_register([[maybe_unused]] Words& x) {
+#ifndef EDGESPEC_EMULATE_X86
+  __asm__ volatile("" : "+v"(x));
+#endif
 }
 
 }  // namespace

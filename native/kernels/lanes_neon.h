@@ -10,7 +10,8 @@ namespace {
 
 using Lanes = float32x4_t;
 constexpr int kLanes = 4;
-constexpr int kQueryTile = 4;
+constexpr int kSumRegisters = 24;
+constexpr int kByteZero = 0;
 
 EDGESPEC_INLINE Lanes splat(float x) { return vdupq_n_f32(x); }
 EDGESPEC_INLINE Lanes load(const float* p) { return vld1q_f32(p); }
@@ -37,29 +38,14 @@ EDGESPEC_INLINE Lanes load_half(const uint8_t* p) {
 EDGESPEC_INLINE void store_half(uint16_t* p, Lanes x) {
   vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(x)));
 }
-EDGESPEC_INLINE uint8x16_t load_four_bytes(const uint8_t* p) {
-  return vreinterpretq_u8_u32(vdupq_n_u32(read_as<uint32_t>(p)));
-}
-// One look-up lifts each of four bytes to the top of a lane, and the conversion scales it back.
-EDGESPEC_INLINE Lanes widen(int8x16_t bytes) {
-  const uint32x4_t places = {0x00ffffff, 0x01ffffff, 0x02ffffff, 0x03ffffff};
-  return vcvtq_n_f32_s32(vreinterpretq_s32_s8(vqtbl1q_s8(bytes, vreinterpretq_u8_u32(places))), 24);
-}
-EDGESPEC_INLINE Lanes load_int8(const uint8_t* p) {
-  return widen(vreinterpretq_s8_u8(load_four_bytes(p)));
-}
 EDGESPEC_INLINE void store_int8(int8_t* p, Lanes x) {
   const int16x4_t words = vmovn_s32(vcvtq_s32_f32(x));
   const int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));
   std::memcpy(p, &bytes, 4);
 }
-EDGESPEC_INLINE Lanes load_level(const uint8_t* p, bool high) {
-  const uint8x16_t bytes = load_four_bytes(p);
-  const uint8x16_t codes = high ? vshrq_n_u8(bytes, 4) : vandq_u8(bytes, vdupq_n_u8(15));
-  return widen(vqtbl1q_s8(vld1q_s8(kLevels), codes));
-}
 
 using Words = uint32x4_t;
+using SignedWords = int32x4_t;
 
 EDGESPEC_INLINE Words load_words(const uint8_t* p) { return vreinterpretq_u32_u8(vld1q_u8(p)); }
 EDGESPEC_INLINE Words load_shorts(const uint8_t* p) {
@@ -73,6 +59,8 @@ EDGESPEC_INLINE Lanes as_lanes(Words x) { return vreinterpretq_f32_u32(x); }
 EDGESPEC_INLINE Words look_up(const uint8_t* table, Words x) {
   return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(x)));
 }
+EDGESPEC_INLINE Words splat_word(const void* p) { return vdupq_n_u32(read_as<uint32_t>(p)); }
+EDGESPEC_INLINE void keep_in_register(Words& x) { __asm__ volatile("" : "+w"(x)); }
 
 }  // namespace
 }  // namespace edgespec

@@ -9,7 +9,8 @@ namespace {
 
 using Lanes = float;
 constexpr int kLanes = 1;
-constexpr int kQueryTile = 2;  // queries whose sums fit the registers, four registers each
+constexpr int kSumRegisters = 12;  // that a loop can fill with sums, and still have room to work
+constexpr int kByteZero = 128;     // 0 where a dot product takes signed bytes on both sides
 
 EDGESPEC_INLINE Lanes splat(float x) { return x; }
 EDGESPEC_INLINE Lanes load(const float* p) { return *p; }
@@ -30,15 +31,12 @@ EDGESPEC_INLINE float first_lane(Lanes x) { return x; }
 
 EDGESPEC_INLINE Lanes load_half(const uint8_t* p) { return half_to_float(read_as<uint16_t>(p)); }
 EDGESPEC_INLINE void store_half(uint16_t* p, Lanes x) { *p = float_to_half(x); }
-EDGESPEC_INLINE Lanes load_int8(const uint8_t* p) { return float(int8_t(*p)); }
 // x holds whole numbers from -127 to 127.
 EDGESPEC_INLINE void store_int8(int8_t* p, Lanes x) { *p = int8_t(x); }
-EDGESPEC_INLINE Lanes load_level(const uint8_t* p, bool high) {
-  return float(kLevels[high ? *p >> 4 : *p & 15]);
-}
 
 // A whole number for each lane, which `to_lanes` reads as signed.
 using Words = uint32_t;
+using SignedWords = int32_t;
 
 EDGESPEC_INLINE Words load_words(const uint8_t* p) { return read_as<Words>(p); }
 EDGESPEC_INLINE Words load_shorts(const uint8_t* p) { return read_as<uint16_t>(p); }
@@ -51,6 +49,9 @@ EDGESPEC_INLINE Words look_up(const uint8_t* table, Words x) {
   for (int shift = 0; shift < 32; shift += 8) found |= Words(table[x >> shift & 15]) << shift;
   return found;
 }
+EDGESPEC_INLINE Words splat_word(const void* p) { return read_as<Words>(p); }
+// Hides a value from the compiler, which then cannot regroup or drop the work that leads to it.
+EDGESPEC_INLINE void keep_in_register(Words& x) { __asm__ volatile("" : "+r"(x)); }
 
 }  // namespace
 }  // namespace edgespec

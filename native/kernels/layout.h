@@ -14,8 +14,9 @@
 #elif defined(__clang__)
 #define EDGESPEC_UNROLL _Pragma("unroll")
 #else
-#define EDGESPEC_UNROLL _Pragma("GCC unroll 16")
+#define EDGESPEC_UNROLL _Pragma("GCC unroll 32")
 #endif
+#define EDGESPEC_LAMBDA __attribute__((always_inline))
 #define EDGESPEC_ROLLED _Pragma("GCC unroll 1")
 
 namespace edgespec {
@@ -24,8 +25,8 @@ constexpr int kLine = 64;
 constexpr int kStrip = 64;
 
 // A 4-bit cache entry indexes these levels: Lloyd-Max for the near-normal rotated values.
-alignas(16) static const int8_t kLevels[16] = {6,  18,  30,  43,  58,  74,  95,  126,
-                                               -6, -18, -30, -43, -58, -74, -95, -126};
+alignas(16) static constexpr int8_t kLevels[16] = {6,  18,  30,  43,  58,  74,  95,  126,
+                                                   -6, -18, -30, -43, -58, -74, -95, -126};
 constexpr float kLevelUnit = 1.0f / 128;  // keeps cache scales in float16's normal range
 
 template <class T> EDGESPEC_INLINE constexpr T least(T a, T b) { return a < b ? a : b; }
@@ -41,22 +42,39 @@ template <class T> EDGESPEC_INLINE T read_as(const void* from) {
   return value;
 }
 
-// At 4 bits, byte i of a strip holds number i in its low half and number i + 32 in its high half.
-EDGESPEC_INLINE unsigned strip_get(const uint8_t* strip, int bits, int i) {
-  if (bits == 16) return read_as<uint16_t>(strip + 2 * i);
-  if (bits == 8) return strip[i];
-  return (strip[i % 32] >> (i / 32 * 4)) & 15u;
+// Below 16 bits, strips lie as a dot product takes them: a word holds one column of four strips.
+// At 4 bits, the next four strips are in the high halves of the same bytes.
+constexpr int kStripGroup = 8;
+
+EDGESPEC_INLINE constexpr size_t code_at(int bits, unsigned strip, unsigned column) {
+  if (bits == 16) return 2 * (strip * kStrip + column);
+  return 4 * ((bits == 8 ? strip / 4 : strip / 8) * kStrip + column) + strip % 4;
 }
 
-EDGESPEC_INLINE void strip_set(uint8_t* strip, int bits, int i, unsigned code) {
-  if (bits == 16) {
-    const auto half = uint16_t(code);
-    std::memcpy(strip + 2 * i, &half, 2);
-  } else if (bits == 8) {
-    strip[i] = uint8_t(code);
-  } else {
-    const int shift = i / 32 * 4;
-    strip[i % 32] = uint8_t((strip[i % 32] & ~(15u << shift)) | (code << shift));
+// One strip's share of the words that it lies in, below 16 bits.
+struct StripField {
+  size_t words;
+  unsigned shift;
+  uint32_t mask;
+};
+
+EDGESPEC_INLINE constexpr StripField field_of(int bits, unsigned strip) {
+  const unsigned shift = strip % 4 * 8 + (bits == 4 ? strip & 4 : 0);
+  return {code_at(bits, strip / 4 * 4, 0), shift, ((1u << bits) - 1) << shift};
+}
+
+EDGESPEC_INLINE void get_strip(const uint8_t* strips, int bits, int strip, uint32_t* codes) {
+  const StripField field = field_of(bits, strip);
+  for (int i = 0; i < kStrip; ++i)
+    codes[i] = (read_as<uint32_t>(strips + field.words + 4 * i) & field.mask) >> field.shift;
+}
+
+EDGESPEC_INLINE void set_strip(uint8_t* strips, int bits, int strip, const uint32_t* codes) {
+  const StripField field = field_of(bits, strip);
+  for (int i = 0; i < kStrip; ++i) {
+    uint8_t* at = strips + field.words + 4 * i;
+    const uint32_t word = (read_as<uint32_t>(at) & ~field.mask) | codes[i] << field.shift;
+    std::memcpy(at, &word, 4);
   }
 }
 

@@ -9,6 +9,12 @@
 namespace edgespec {
 namespace {
 
+// Adds two products of bytes to each 16-bit sum, which may wrap.
+EDGESPEC_INLINE __m256i add_pairs(__m256i sum, __m256i levels, __m256i x) {
+  using Shorts = uint16_t __attribute__((vector_size(32)));
+  return __m256i(Shorts(sum) + Shorts(_mm256_maddubs_epi16(levels, x)));
+}
+
 // Where this file's starts lie. The first is for split inputs, and no other product uses it.
 constexpr int kSplitStart = start_of(0, 0), kWidenedStart = start_of(128, 0);
 
@@ -33,7 +39,6 @@ template <Packing P, int Rows>
 EDGESPEC_INLINE void multiply_split_rows(const uint8_t* block, const Scales& scales,
                                          const ActivationBlock* input, const Nibbles* nibbles,
                                          float* out) {
-  using Shorts = uint16_t __attribute__((vector_size(32)));
   constexpr int kParts = Rows == 1 ? 4 : 2;
   EDGESPEC_ROLLED
   for (int channel = 0; channel < kPanel; channel += kParts * kLanes) {
@@ -56,7 +61,7 @@ EDGESPEC_INLINE void multiply_split_rows(const uint8_t* block, const Scales& sca
         EDGESPEC_UNROLL
         for (int part = 0; part < kParts; ++part) {
           __m256i& sum = sums[i / 2][part][i % 2];
-          sum = __m256i(Shorts(sum) + Shorts(_mm256_maddubs_epi16(levels[part], x)));
+          sum = add_pairs(sum, levels[part], x);
           keep_in_register(sum);
         }
       }

@@ -8,6 +8,12 @@
 namespace edgespec {
 namespace {
 
+constexpr int kDotRegisters = kSumRegisters;
+
+EDGESPEC_INLINE Words dot_bytes(Words sum, Words a, Words b) {
+  return Words(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b)));
+}
+
 // Arm multiplies signed bytes. Levels that fill a byte lose their zero here, and the rest in the sum.
 template <Packing P> EDGESPEC_INLINE Words signed_levels(const uint8_t* block, int channel, int step) {
   return levels_at<P>(block, channel, step) ^ (kGrid<P>.zero & 128) * kEachByte;

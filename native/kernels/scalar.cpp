@@ -6,6 +6,13 @@
 namespace edgespec {
 namespace {
 
+constexpr int kDotRegisters = 8;
+
+EDGESPEC_INLINE Words dot_bytes(Words sum, Words a, Words b) {
+  for (int shift = 0; shift < 32; shift += 8) sum += Words(uint8_t(a >> shift) * int8_t(b >> shift));
+  return sum;
+}
+
 template <Packing P> void unpack_levels(const uint8_t* block, int channel, int zero, int16_t* out) {
   EDGESPEC_UNROLL
   for (int step = 0; step < kSteps; ++step) {

@@ -52,6 +52,7 @@ class SelfAttention final : public Block {
   }
 
  private:
+  int padded_head() const { return divide_up(shape_.head_dim, kStrip) * kStrip; }
   size_t qkv_width() const { return q_.rows + 2 * k_.rows; }
 
   template <class Visit> void each_span(Pass& pass, const Visit& visit) const {
@@ -68,8 +69,7 @@ class SelfAttention final : public Block {
   void trace_paths(Pass& pass, const Span& span) const;
   void attend(Pass& pass, const Span& span) const;
   KeyBias key_bias_of(const Pass& pass, int head, int* columns) const;
-  void attend_queries(Pass& pass, const Span& span, int head, int first, int count,
-                      float* scores, size_t stride) const;
+  void attend_queries(Pass& pass, const Span& span, int head, int first, int count, float* scores) const;
 
   const AttentionShape& shape_;
   const int layer_;
@@ -140,13 +140,14 @@ void SelfAttention::trace_paths(Pass& pass, const Span& span) const {
       first += sequence.position(node) < earliest;
     }
     std::reverse(pass.paths.begin() + start, pass.paths.end());
-    // A pending page may be read at 4 bits only if the path lies in it as it will once committed.
+    // A pending page is settled only if the path lies in it as it will once committed.
     const int depth = int(pass.paths.size()) - start;
     int in_place = 0;
     while (in_place < depth && pass.paths[start + in_place] == in_place) ++in_place;
-    const int precise = std::min(LayerCache::precise_page(slots.committed() + depth - 1),
-                                 (slots.committed() + in_place) / kPage);
-    pass.views.push_back({start, depth, first, span.cache.has_precise_pages() ? precise : 0});
+    const int recent = std::min(LayerCache::precise_page(slots.committed() + depth - 1),
+                                (slots.committed() + in_place) / kPage);
+    // A tally needs all of a query's weights at once.
+    pass.views.push_back({start, depth, first, span.cache.tallies() ? 0 : std::max(recent, 0)});
   }
 }
 
@@ -156,21 +157,23 @@ void SelfAttention::attend(Pass& pass, const Span& span) const {
   const int slots = span.cache.slots.committed() + span.cache.slots.pending();
   if (!shape_.key_bias.empty())
     pass.angles.extend_table(shape_.rope, span.sequence.length() + int(span.sequence.pending().size()));
-  // The extra line keeps the queries' rows out of each other's cache sets.
-  const size_t stride = size_t(divide_up(slots, kPage)) * kPage + kLine / sizeof(float);
-  float* scores = pass.scores.reserve(stride * kMaxQueries * threads);
+  int recent_pages = 1;
+  for (const Pass::View& view : pass.views)
+    recent_pages = std::max(recent_pages, divide_up(slots, kPage) - view.recent_page);
+  const int most = std::min(kMaxQueries, kMaxQueryValues / padded_head());
+  const size_t scratch = most * (size_t(recent_pages) * kPage + kLine / sizeof(float));
+  float* scores = pass.scores.reserve(scratch * threads);
 
   const int queries = (span.end - span.first) * (shape_.heads / shape_.kv_heads);
   // With few key heads, their queries are split further so that every thread has a fair share.
   const int wanted = divide_up(2 * threads, shape_.kv_heads);
-  const int parts = std::max(divide_up(queries, kMaxQueries), std::min(wanted, queries));
+  const int parts = std::max(divide_up(queries, most), std::min(wanted, queries));
   const int together = span.cache.tallies() ? parts : 1;  // a head's tally is one sum
   pass.pool.run(shape_.kv_heads * parts / together, [&](int task, int thread) {
     for (int piece = task * together; piece < (task + 1) * together; ++piece) {
       const int first = int(int64_t(queries) * (piece % parts) / parts);
       const int end = int(int64_t(queries) * (piece % parts + 1) / parts);
-      attend_queries(pass, span, piece / parts, first, end - first,
-                     scores + thread * kMaxQueries * stride, stride);
+      attend_queries(pass, span, piece / parts, first, end - first, scores + thread * scratch);
     }
   });
 }
@@ -192,11 +195,11 @@ KeyBias SelfAttention::key_bias_of(const Pass& pass, int head, int* columns) con
 
 // A key head's queries are numbered row by row.
 void SelfAttention::attend_queries(Pass& pass, const Span& span, int head, int first, int count,
-                                   float* scores, size_t stride) const {
+                                   float* scores) const {
   const int size = shape_.head_dim, group = shape_.heads / shape_.kv_heads;
   const float scale = shape_.scale;
   LayerCache& cache = span.cache;
-  alignas(64) float vectors[kMaxQueries * kMaxHeadDim], factors[kMaxQueries * kMaxHeadDim];
+  alignas(64) float vectors[kMaxQueryValues], factors[kMaxQueryValues];
   Query queries[kMaxQueries];
   int columns[kMaxHeadDim];
   Attention job{};
@@ -204,7 +207,8 @@ void SelfAttention::attend_queries(Pass& pass, const Span& span, int head, int f
   for (int i = 0; i < count; ++i) {
     const int row = span.first + (first + i) / group;
     const int column = (head * group + (first + i) % group) * size;
-    float* q = vectors + i * divide_up(size, kStrip) * kStrip;
+    float* q = vectors + i * padded_head();
+    std::fill(q + size, q + padded_head(), 0.0f);
     std::copy_n(pass.projected.data() + row * qkv_width() + column, size, q);
     place_head(pass, row, q, q_norm_);
     for (int term = 0; term < job.bias.terms; term += 2) {
@@ -216,12 +220,11 @@ void SelfAttention::attend_queries(Pass& pass, const Span& span, int head, int f
     if (cache.rotates_keys()) pass.kernels.hadamard(q, size);
     for (int d = 0; d < size; ++d) q[d] *= scale;
     const Pass::View& view = pass.views[row - span.first];
-    queries[i] = {q, pass.mixed.data() + size_t(row) * q_.rows + column, view.first_slot,
-                  view.precise_page, pass.paths.data() + view.path, view.depth};
+    queries[i] = {pass.mixed.data() + size_t(row) * q_.rows + column, view.first_slot,
+                  view.recent_page, pass.paths.data() + view.path, view.depth};
   }
   job.head = head, job.head_dim = size, job.softcap = shape_.softcap;
-  job.queries = queries, job.count = count;
-  job.scores = scores, job.stride = stride;
+  job.queries = queries, job.vectors = vectors, job.count = count, job.scores = scores;
   cache.describe(job);
   pass.kernels.attend(job);
   for (int i = 0; i < count; ++i) {

@@ -40,9 +40,6 @@ EDGESPEC_SHIM __m512i nearest_words(__m512 floats) {
   return __m512i(words);
 }
 
-EDGESPEC_SHIM __m512i widen_bytes(__m128i x) {
-  return __m512i(__builtin_convertvector(Bytes(x), Words));
-}
 EDGESPEC_SHIM __m512i widen_shorts(__m256i x) {
   using Shorts = uint16_t __attribute__((vector_size(32)));
   return __m512i(__builtin_convertvector(Shorts(x), Words));
@@ -79,8 +76,6 @@ EDGESPEC_SHIM __m512 permute(__m512i indices, __m512 x) {
 #define _mm512_cvtps_epi32 emulated::nearest_words
 #undef _mm512_cvtepi32_ps
 #define _mm512_cvtepi32_ps(x) __builtin_convertvector(emulated::Words(x), __m512)
-#undef _mm512_cvtepi8_epi32
-#define _mm512_cvtepi8_epi32 emulated::widen_bytes
 #undef _mm512_cvtepi32_epi8
 #define _mm512_cvtepi32_epi8 emulated::narrow_words
 #undef _mm256_dpbusd_avx_epi32
