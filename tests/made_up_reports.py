@@ -5,6 +5,7 @@ from dataclasses import replace
 from edgespec.report.bench import figures
 from edgespec.report.bench.figures import (
     Device,
+    LongContext,
     PassCost,
     PeerNote,
     Report,
@@ -12,6 +13,8 @@ from edgespec.report.bench.figures import (
     TrimPoint,
     Workload,
 )
+from edgespec.report.bench.leads import leads
+from edgespec.report.bench.summary import with_peak_shares
 from edgespec.report.quality.figures import LOSSLESS, SMALLER, Estimate, Tradeoff, Tradeoffs
 
 CATEGORIES = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
@@ -41,10 +44,11 @@ def full_report(categories=CATEGORIES) -> Report:
         for method, speed in (OUR_SPEEDS | PEER_SPEEDS).items()
     ]
     rows += [_row(figures.ALL, *pair) for pair in (OUR_SPEEDS | PEER_SPEEDS).items()]
-    return Report(
-        Device("Example CPU @ 2.60GHz (family 6, model 106)", "native", "avx512vnni", 2, 22e9),
+    report = Report(
+        Device("Example CPU @ 2.60GHz (family 6, model 106)", "native", "avx512vnni", 2, 22e9,
+               int8_peak=660e9),
         Workload("example/Target-1.7B", "example/Draft-135M", "int4", 30, 128, 0.8, 963_000_000,
-                 1_711_000_000, 66_000_000, 1.4),
+                 1_711_000_000, 66_000_000, 1.4, 1_610_000_000),
         rows,
         [
             PassCost(engine, context, n, max(first, first / 2 + n * slope) + n * context * 1e-6)
@@ -62,7 +66,13 @@ def full_report(categories=CATEGORIES) -> Report:
             PeerNote("llama.cpp", "0.3.38, Q4_0", None, {"plain": "2 threads", "lookup": "n=3"}),
             PeerNote("onnxruntime-genai", "0.9, int4", None, {"plain": "accuracy level 4"}),
         ],
+        long_context=[
+            LongContext("edgespec", "plain", 4096, 1, 120.0, 15.0),
+            LongContext("llama.cpp", "Q4_K_M; -fa on", 4096, 1, 60.0, 5.0),
+            LongContext("llama.cpp", "Q4_0; -fa off", 4096, 1, 30.0, 6.0),
+        ],
     )  # fmt: skip
+    return with_peak_shares(replace(report, leads=leads(report)))
 
 
 def early_exit_report() -> Report:
@@ -116,7 +126,11 @@ def _row(category, method, speed) -> Row:
         speedup=gain,
         request_speedup=gain**0.5,
         first_token_seconds=0.84,
-        prompt_tokens_per_second=171.0,
+        prompt_tokens_per_second=171.0
+        if ours
+        else 90.0
+        if method == "onnxruntime-genai plain"
+        else 50,
         tokens_a_pass=1.4 * gain if speculates else 1.0,
         rows_a_pass=7.3 if ours else None,
         draft_passes_a_round=3.1 if ours and speculates else None,

@@ -1,54 +1,36 @@
 """Times edgespec and builds of llama-server on one GGUF file, taking turns a prompt at a time.
 
 python tools/gguf_speed.py FILE PROMPTS COUNT TOKENS 'NAME=path/to/llama-server FLAGS' ...
+
+A file among the FLAGS needs its absolute path.
 """
 
-import contextlib
-import json
 import shlex
-import socket
-import subprocess
+import shutil
 import sys
-import time
-import urllib.request
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 from statistics import geometric_mean, mean
 
 import edgespec
 from edgespec.prompts import builtin_prompts, even_sample, read_prompts
 from edgespec.report.bandwidth import memory_bandwidth
 from edgespec.report.peers.contract import wait_until_idle
+from edgespec.report.peers.server import serving
 
 CONTEXT = 4096
-OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-@contextlib.contextmanager
-def server(command: str, file: str, threads: int):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    flags = ["-m", file, "-t", threads, "-c", CONTEXT, "-np", 1, "--host", "127.0.0.1"]
-    program = [*shlex.split(command), *map(str, flags), "--port", str(port)]
-    with subprocess.Popen(program, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                with contextlib.suppress(OSError), OPENER.open(f"http://127.0.0.1:{port}/health"):
-                    break
-                time.sleep(0.1)
-            yield partial(theirs, f"http://127.0.0.1:{port}/completion")
-        finally:
-            process.kill()
-
-
-def theirs(url: str, prompt: list[int], tokens: int) -> dict:
-    asked = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "cache_prompt": False}
-    with OPENER.open(url, json.dumps(asked).encode()) as reply:
-        timings = json.load(reply)["timings"]
+def theirs(command: str, file: str, threads: int, prompt: list[int], tokens: int) -> dict:
+    program, *flags = shlex.split(command)
+    words = [str(Path(shutil.which(program) or program).absolute()), *flags]
+    with serving(words, Path(file), threads, CONTEXT) as server:
+        server.warm_up()
+        timing = server.answer(prompt, tokens)
     return {
-        "prefill": (timings["prompt_n"], timings["prompt_ms"] / 1000),
-        "decode": (timings["predicted_n"] - 1, timings["predicted_ms"] / 1000),
+        "prefill": (len(prompt), timing.prefill_seconds),
+        "decode": (len(timing.tokens) - 1, timing.decode_seconds),
     }
 
 
@@ -78,13 +60,12 @@ def rate(pairs: list[tuple[float, float]]) -> float:
 
 def main(file: str, path: str, count: str, tokens: str, *peers: str) -> None:
     figures = defaultdict(lambda: defaultdict(list))
-    with contextlib.ExitStack() as closing:
-        model = closing.enter_context(edgespec.load(file, backend="native"))
+    with edgespec.load(file, backend="native") as model:
         sides = {"edgespec": partial(ours, model)}
         for name, _, command in (peer.partition("=") for peer in peers):
-            sides[name] = closing.enter_context(server(command, file, model.hardware.threads))
-        for side in sides.values():  # the planner learns what a pass costs, and pages are touched
-            side(model.codec.encode_prompt(builtin_prompts("benchmark")[0].messages), 32)
+            sides[name] = partial(theirs, command, file, model.hardware.threads)
+        # The planner learns what a pass costs, and pages are touched.
+        ours(model, model.codec.encode_prompt(builtin_prompts("calibration")[0].messages), 32)
         for turn, prompt in enumerate(even_sample(read_prompts(path), int(count))):
             names, first = list(sides), turn % len(sides)
             for name in names[first:] + names[:first]:

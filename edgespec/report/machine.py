@@ -26,6 +26,7 @@ OPTIONAL_PACKAGES = {  # and what each is for
     "uvicorn": "serve",
     "llguidance": "JSON schemas",
     "llama-cpp-python": "the gguf backend",
+    "openvino-genai": "benchmarks against it",
     "onnxruntime-genai": "benchmarks against it",
     "optimum-onnx": "its exports, and benchmarks against it",
 }

@@ -32,6 +32,8 @@ def test_run_streams_the_librarys_answer_and_one_line_of_figures(drafted_bundle)
         (["export", "SOURCE", "-o", "BUNDLE"], 1, "--force"),
         (["export", "SOURCE", "-o", "unused", "--trim-vocab", "9"], 2, "--draft"),
         (["bench", "BUNDLE", "--against", "vllm"], 2, "llama.cpp"),
+        (["bench", "BUNDLE", "--only", "prefill"], 2, "long-context"),
+        (["bench", "BUNDLE", "--long-context", "500"], 2, "context of 512"),
         (["bench", "BUNDLE", "--json", "/absent/report.json"], 2, "report.json"),
     ],
 )

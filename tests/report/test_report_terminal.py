@@ -18,17 +18,28 @@ def printed(report, width=100):
     return console.file.getvalue()
 
 
-def test_the_headline_compares_the_default_with_each_plain_and_the_best_peer():
-    assert re.findall(r"(\S+) +over (.+) \(45.0 vs", printed(full_report())) == [
-        ("2.25x", "edgespec plain"),
-        ("3.00x", "llama.cpp plain"),
-        ("3.60x", "onnxruntime-genai plain"),
-        ("1.80x", "the best of any peer, llama.cpp draft model"),
+def test_the_headline_names_the_fastest_peer_on_each_figure_and_then_each_plain():
+    assert re.findall(r"\n(\S+x) +((?:on|over) .+?) \(", printed(full_report())) == [
+        ("1.80x", "on decoding, over llama.cpp draft model"),
+        ("1.34x", "on whole requests, over llama.cpp draft model"),
+        ("1.90x", "on prefill, over onnxruntime-genai plain"),
+        ("2.00x", "on prefill at 4,096 tokens, over llama.cpp plain"),
+        ("2.50x", "on decoding at 4,096 tokens, over llama.cpp plain"),
+        ("2.25x", "over edgespec plain"),
+        ("3.00x", "over llama.cpp plain"),
+        ("3.60x", "over onnxruntime-genai plain"),
     ]
 
 
-def test_pass_costs_are_compared_with_one_row_and_with_the_peer():
-    assert re.search(r"\n16 +107 ms +2.14x +355 ms +5.37x +3.32x", printed(full_report()))
+def test_pass_costs_are_compared_with_one_row_the_peak_and_the_peer():
+    row = r"\n16 +107 ms +2.14x +39% +355 ms +5.37x +12% +3.32x"
+    assert re.search(row, printed(full_report()))
+
+
+def test_a_peer_with_two_long_context_settings_shows_which_is_which():
+    text = printed(full_report())
+    assert re.search(r"llama.cpp \(2\) at 4,096 +Q4_0; -fa off", text)
+    assert re.search(r"\nllama.cpp \(2\) +30.0 +7.3% +6.00 +1\n", text)
 
 
 @pytest.mark.parametrize("width", [80, 100])

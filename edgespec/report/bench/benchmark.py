@@ -1,9 +1,9 @@
-"""The benchmark. Every method answers each prompt in turn, so that all meet the same machine."""
+"""The benchmark: its parts in order, and the report that they make."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from edgespec.backends.native.extension import chosen_kernels
 from edgespec.cache import shelf
@@ -14,21 +14,25 @@ from edgespec.loading import Loading
 from edgespec.progress import Progress
 from edgespec.prompts import Prompt, builtin_prompts, even_sample
 from edgespec.report.bandwidth import memory_bandwidth
-from edgespec.report.bench import figures
+from edgespec.report.bench import figures, long_context
+from edgespec.report.bench.contest import contenders, interleave
+from edgespec.report.bench.leads import leads
 from edgespec.report.bench.memory import measure_memory
 from edgespec.report.bench.passes import CONTEXT_TOKENS, ROWS, measure_passes, sweep_head_sizes
-from edgespec.report.bench.rivals import Rival, open_rival
-from edgespec.report.bench.summary import Case, Series, summarize, watch_contention
+from edgespec.report.bench.rivals import Rival, notes, open_rival
+from edgespec.report.bench.summary import Case, summarize, watch_contention, with_peak_shares
+from edgespec.report.bench.texts import long_prompt, tuning_texts
 from edgespec.report.bench.trials import Runner
-from edgespec.report.peers import PeerSetup
-from edgespec.report.peers.contract import PRECISIONS, Timing
+from edgespec.report.peak import int8_peak
+from edgespec.report.peers import Asked, PeerSetup
+from edgespec.report.peers.contract import PRECISIONS
 from edgespec.report.quality.cases import encode, prompt_cases
 from edgespec.report.quality.reference import source_checkpoint
 from edgespec.report.quality.tradeoffs import Comparison, check_comparison, measure_tradeoffs
 from edgespec.runtime.model import Model
 
+PARTS = ("prompts", "passes", "head-sizes", "early-exit", "long-context")
 _BUILTIN_LIMIT = 12
-_TUNING_PROMPTS = 4
 _WARM_UP_TOKENS = 64
 
 
@@ -39,81 +43,100 @@ class Plan:
     limit: int | None = None
     max_tokens: int = 128
     temperature: float = 0.0  # above 0, adds the sampled methods
-    against: Sequence[str] = ()
+    against: Sequence[Asked] = ()
     checkpoint: str | None = None  # for the peers, where the bundle's record of it is not enough
     pass_context: int = CONTEXT_TOKENS
     comparison: Comparison | None = None  # of early exit's settings
-
-
-@dataclass(frozen=True)
-class _Contender:
-    answer: Callable[[Sequence[int], int], Timing]
-    baseline: str = figures.PLAIN
-    twin: str = figures.PLAIN
+    long_context: Sequence[int] | None = ()  # None is the default length, if that fits
+    parts: Collection[str] = PARTS
 
 
 def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
-    loading = plan.loading
-    model = loading.open(progress)
-    hardware, backend = model.hardware, model.target.name
-    with contextlib.ExitStack() as closing:
-        closing.callback(model.close)
-        runner, target = Runner(model), model.source.facts
-        check_comparison(model, plan.comparison)
-        prompts = _prompts(model, plan)
-        cases = [_case(model, prompt, number) for number, prompt in enumerate(prompts, 1)]
-        # Nothing is tuned or warmed on the prompts that are measured.
-        room = model.context // 2
-        tuning = [
-            encode(model.codec, prompt)[-room:]
-            for prompt in even_sample(builtin_prompts("calibration"), _TUNING_PROMPTS)
-        ]
-        progress("Measuring memory", 0)
-        load_seconds, peak_memory = measure_memory(loading, cases, plan.max_tokens)
-        bandwidth = memory_bandwidth(hardware.threads)
-        progress("Measuring memory", 1)
-        setup = partial(_peer_setup, plan, model, [*tuning, *(c.prompt for c in cases)], progress)
-        rivals = [
-            open_rival(name, setup(), tuning, closing, partial(progress, f"Tuning {name}"))
-            for name in plan.against
-        ]
-        runner.answer(tuning[0], _WARM_UP_TOKENS)
-        contention = watch_contention(hardware.threads)
-        series = _interleave(_contenders(runner, plan, rivals), cases, plan.max_tokens, progress)
-        contended_cores = contention()
-        peers = {rival.note.name: rival.peer for rival in rivals if rival.peer}
+    with plan.loading.open(progress) as model, contextlib.ExitStack() as closing:
+        report = _run(plan, model, closing, progress)
+    return replace(report, leads=leads(report))
+
+
+def _run(
+    plan: Plan, model: Model, closing: contextlib.ExitStack, progress: Progress
+) -> figures.Report:
+    runner, target, threads = Runner(model), model.source.facts, model.hardware.threads
+    check_comparison(model, plan.comparison if "early-exit" in plan.parts else None)
+    prompts = _prompts(model, plan) if {*plan.parts} - {"passes", "long-context"} else []
+    cases = [_case(model, prompt, number) for number, prompt in enumerate(prompts, 1)]
+    answered = cases if "prompts" in plan.parts else []
+    asked_lengths = plan.long_context if "long-context" in plan.parts else ()
+    if asked_lengths is None and {*plan.parts} == {"long-context"}:
+        asked_lengths = [long_context.DEFAULT_TOKENS]  # so that it is an error if it does not fit
+    lengths = long_context.fitting_lengths(asked_lengths, model.context)
+    long_prompts = [long_prompt(model.codec, length) for length in lengths]
+    texts = tuning_texts(model.codec, model.context)  # nothing is tuned on what is measured
+
+    progress("Measuring memory", 0)
+    load_seconds, peak_memory = measure_memory(plan.loading, answered, plan.max_tokens)
+    bandwidth, peak = memory_bandwidth(threads), int8_peak(threads)
+    progress("Measuring memory", 1)
+    given = [*texts.trials, *texts.questions, *long_prompts, *(case.prompt for case in answered)]
+    setup = _peer_setup(plan, model, given, progress) if plan.against else None
+    opened = [open_rival(asked, setup, texts, progress) for asked in plan.against if setup]
+    rivals = [each for each in opened if isinstance(each, Rival)]
+    for rival in rivals:
+        closing.callback(rival.peer.unload)
+        if answered:
+            rival.choose_methods()
+    runner.answer(texts.questions[1], _WARM_UP_TOKENS)
+
+    contention, series = watch_contention(threads), {}
+    if answered:
+        entered = contenders(runner, plan.temperature, rivals)
+        series = interleave(entered, answered, plan.max_tokens, progress)
+    contended_cores = contention() if answered else 0.0
+    _unload(rivals)
+    pass_costs, trimming, tradeoffs = [], [], None
+    if "passes" in plan.parts:
         pass_costs = measure_passes(
             model.scheduler.idle_sequence(),
-            peers,
+            {rival.peer.name: rival.peer for rival in rivals},
             plan.pass_context,
             partial(progress, "Timing passes"),
         )
-        answers = [timing.tokens for timing in series[figures.PLAIN].timings]
-        trimming = sweep_head_sizes(
-            runner, cases, answers, plan.max_tokens, partial(progress, "Trimming the draft")
-        )
+        _unload(rivals)
+    if "head-sizes" in plan.parts and runner.can_trim:
+        timings = series[figures.PLAIN].timings if series else None
+        timings = timings or [runner.answer(case.prompt, plan.max_tokens) for case in cases]
+        answers, shown = [each.tokens for each in timings], partial(progress, "Trimming the draft")
+        trimming = sweep_head_sizes(runner, cases, answers, plan.max_tokens, shown)
+    if "early-exit" in plan.parts:
         asked = [prompt for prompt in prompts if prompt.messages is not None]
         graded = prompt_cases(asked, model.codec, model.context, plan.max_tokens) if asked else []
-        tradeoffs = measure_tradeoffs(model, loading, graded, plan.comparison, progress)
-    bandwidth = max(bandwidth, memory_bandwidth(hardware.threads))
-    draft = model.draft_source.facts if model.draft_source else None
+        tradeoffs = measure_tradeoffs(model, plan.loading, graded, plan.comparison, progress)
+    long_readings = []
+    if long_prompts:  # last, since only this part can be resumed
+        contention = watch_contention(threads)
+        long_readings = long_context.measure(model, plan.loading, rivals, long_prompts, progress)
+        contended_cores = max(contended_cores, contention())
+
+    bandwidth = max(bandwidth, memory_bandwidth(threads))
+    peak = peak and max(peak, int8_peak(threads) or 0)
+    backend, draft = model.target.name, model.draft_source.facts if model.draft_source else None
     kernels = chosen_kernels() if backend == "native" else None
-    return figures.Report(
-        figures.Device(cpu_name(), backend, kernels, hardware.threads, bandwidth, contended_cores),
+    report = figures.Report(
+        figures.Device(cpu_name(), backend, kernels, threads, bandwidth, contended_cores, peak),
         figures.Workload(
             target=target.source,
             draft=draft.source if draft else None,
             weights=target.precision,
-            prompts=len(cases),
+            prompts=len(answered),
             max_tokens=plan.max_tokens,
             temperature=plan.temperature or None,
             target_bytes=target.pass_bytes(),
             target_weights=target.body_weights + target.vocabulary * target.hidden,
             draft_bytes=draft.pass_bytes(runner.own_head_rows) if draft else None,
             load_seconds=load_seconds,
+            body_weights=target.body_weights,
         ),
         summarize(
-            cases,
+            answered,
             series,
             target_bytes=target.pass_bytes(),
             bandwidth=bandwidth,
@@ -121,9 +144,16 @@ def run_benchmark(plan: Plan, progress: Progress) -> figures.Report:
         ),
         pass_costs,
         trimming,
-        [rival.note for rival in rivals],
+        notes(opened),
         early_exit=tradeoffs,
+        long_context=long_readings,
     )
+    return with_peak_shares(report)
+
+
+def _unload(rivals: Sequence[Rival]) -> None:
+    for rival in rivals:
+        rival.peer.unload()
 
 
 def _prompts(model: Model, plan: Plan) -> Sequence[Prompt]:
@@ -149,6 +179,7 @@ def _case(model: Model, prompt: Prompt, number: int) -> Case:
 def _peer_setup(
     plan: Plan, model: Model, prompts: list[list[int]], progress: Progress
 ) -> PeerSetup:
+    @cache
     def checkpoint(role: str) -> Checkpoint:
         if role == "draft" and draft:
             return source_checkpoint(plan.loading.draft, draft.facts, "--draft CHECKPOINT")
@@ -169,41 +200,3 @@ def _peer_setup(
         notify=lambda message: progress(message, 1),
         checkpoint=checkpoint,
     )
-
-
-def _contenders(runner: Runner, plan: Plan, rivals: Sequence[Rival]) -> dict[str, _Contender]:
-    contenders = {
-        figures.PLAIN: _Contender(partial(runner.answer, speculate="off")),
-        figures.DEFAULT: _Contender(runner.answer),
-    }
-    if not runner.model.target.batch_invariant:  # where the default does not speculate
-        named = "draft,suffix,recycle" if runner.model.speculation.draft else "suffix,recycle"
-        contenders[figures.NAMED] = _Contender(partial(runner.answer, speculate=named))
-    if runner.model.speculation.draft:
-        contenders[figures.NO_DRAFT] = _Contender(
-            partial(runner.answer, speculate="suffix,recycle")
-        )
-    if runner.can_trim and runner.own_head_rows:
-        contenders[figures.WHOLE_HEAD] = _Contender(partial(runner.answer, head_rows=0))
-    if plan.temperature:
-        for name, speculate in ((figures.SAMPLED_PLAIN, "off"), (figures.SAMPLED, "auto")):
-            answer = partial(runner.answer, speculate=speculate, temperature=plan.temperature)
-            contenders[name] = _Contender(answer, figures.SAMPLED_PLAIN, figures.SAMPLED_PLAIN)
-    for method in (method for rival in rivals for method in rival.methods):
-        twin = f"{method.engine} plain"
-        contenders[f"{method.engine} {method.name}"] = _Contender(method.answer, twin=twin)
-    return contenders
-
-
-def _interleave(
-    contenders: dict[str, _Contender], cases: Sequence[Case], max_tokens: int, progress: Progress
-) -> dict[str, Series]:
-    series = {name: Series([], each.baseline, each.twin) for name, each in contenders.items()}
-    names = list(contenders)
-    for turn, case in enumerate(cases):
-        first = turn % len(names)  # no method always follows the same one
-        order = names[first:] + names[:first]
-        for done, name in enumerate(order[::-1] if turn % 2 else order, 1):
-            series[name].timings.append(contenders[name].answer(case.prompt, max_tokens))
-            progress("Decoding", (turn + done / len(names)) / len(cases))
-    return series

@@ -7,7 +7,7 @@ from edgespec.report.quality.figures import Tradeoffs
 VERSION = 1
 ALL = "all"  # the category that sums the others up
 
-# edgespec's methods. A peer's are its name and then "plain", "draft model" or "lookup".
+# edgespec's methods. A peer's are its name, then PLAIN, FOR_PREFILL, "draft model" or "lookup".
 PLAIN = "plain"
 DEFAULT = "speculative"
 NO_DRAFT = "no draft model"
@@ -15,6 +15,9 @@ NAMED = "named drafters"
 WHOLE_HEAD = "untrimmed draft"
 SAMPLED_PLAIN = "plain, sampled"
 SAMPLED = "speculative, sampled"
+FOR_PREFILL = "for prefill"  # plain, at the settings that prefill fastest
+
+DECODING, REQUESTS, PREFILL = "decoding", "whole requests", "prefill"  # as Lead.figure
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Device:
     threads: int
     bandwidth: float  # bytes a second, from the best of several plain reads
     contended_cores: float = 0.0  # of those that the run needed, how many other programs took
+    int8_peak: float | None = None  # multiply-adds a second, in bare dot-product instructions
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Workload:
     target_weights: int  # multiplications a row
     draft_bytes: int | None
     load_seconds: float
+    body_weights: int = 0  # multiplications a row of a prompt, which skips the head
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ class Row:
     drafted: int | None = None  # draft tokens checked
     passes_by_depth: list[int] | None = None  # that held a draft token that far ahead
     prompt_speeds: list[float] = field(default_factory=list)  # 0 for a one-token answer
+    prefill_peak_share: float | None = None  # of Device.int8_peak
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,34 @@ class PassCost:
     context_tokens: int
     rows: int
     seconds: float  # median
+    peak_share: float | None = None  # of Device.int8_peak
+
+
+@dataclass(frozen=True)
+class LongContext:
+    """One engine at one setting, which prefills from an empty cache and then decodes plainly."""
+
+    engine: str  # "edgespec", or a peer
+    settings: str
+    prompt_tokens: int
+    repeats: int
+    prompt_tokens_per_second: float  # median
+    tokens_per_second: float  # median, of decoding
+    resumed: bool = False  # some of its readings are from an interrupted run
+    prefill_peak_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Lead:
+    """Our speed over that of the fastest of all peers' methods, on one figure."""
+
+    figure: str  # DECODING, REQUESTS or PREFILL
+    prompt_tokens: int | None  # of a long context; None is the default method, on the prompts
+    ratio: float
+    peer: str
+    method: str
+    speeds: tuple[float, float] | None  # tokens a second: ours, and theirs
+    interval: tuple[float, float] | None  # 95%, of the ratio
 
 
 @dataclass(frozen=True)
@@ -100,10 +134,12 @@ class PeerNote:
     description: str | None  # None if it is absent
     absent_because: str | None
     settings: dict[str, str]  # by method: the fastest candidate's
+    remarks: list[str] = field(default_factory=list)  # such as what failed, or was not measured
 
 
 @dataclass(frozen=True)
 class Report:
+    leads: list[Lead] = field(default_factory=list, kw_only=True)
     device: Device
     workload: Workload
     rows: list[Row]
@@ -112,6 +148,7 @@ class Report:
     peers: list[PeerNote]
     version: int = VERSION
     early_exit: Tradeoffs | None = None
+    long_context: list[LongContext] = field(default_factory=list)
 
 
 OURS = "edgespec"  # as PassCost.engine

@@ -10,14 +10,17 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from statistics import median
+from typing import TypeVar
 
-from edgespec.report.bench.figures import ALL, Row
+from edgespec.report.bench.figures import ALL, LongContext, Report, Row
 from edgespec.report.bench.trials import Trial
 from edgespec.report.peers.contract import Timing
 
 # Student's t at 97.5%, by degrees of freedom. Past these, the formula below is within 1%.
 _T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78}
 _IDLE_FIELDS = (3, 4)  # of a CPU's line in /proc/stat; stolen time counts as busy
+
+Prefilled = TypeVar("Prefilled", Row, LongContext)
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def summarize(
             bandwidth_share=traffic / seconds / bandwidth if passes else None,
             python_share=1 - busy / seconds if busy and passes else None,
             peak_memory_bytes=peak_memory.get(category) if ours else None,
-            identical=all(a.tokens == b.tokens for a, b in zip(own, twin, strict=True)),
+            identical=all(a.agrees_with(b) for a, b in zip(own, twin, strict=True)),
             drafted=sum(s.drafted for s in stats) if stats else None,
             passes_by_depth=passes_by_depth or None,
             prompt_speeds=[decoding_speed([timing]) for timing in own],
@@ -108,6 +111,28 @@ def summarize(
         return dataclasses.replace(row, speedup_interval=interval)
 
     return list(map(with_interval, rows))
+
+
+def with_peak_shares(report: Report) -> Report:
+    """A row's multiply-adds are the weights that it goes through. Attention is left out."""
+    if not (peak := report.device.int8_peak):
+        return report
+    work = report.workload
+    peak_seconds = work.body_weights / peak  # of a prompt's token
+
+    def with_share(each: Prefilled) -> Prefilled:
+        share = each.prompt_tokens_per_second * peak_seconds
+        return dataclasses.replace(each, prefill_peak_share=share)
+
+    return dataclasses.replace(
+        report,
+        rows=[with_share(row) for row in report.rows],
+        long_context=[with_share(each) for each in report.long_context],
+        pass_costs=[
+            dataclasses.replace(c, peak_share=c.rows * work.target_weights / c.seconds / peak)
+            for c in report.pass_costs
+        ],
+    )
 
 
 def decoding_speed(timings: Sequence[Timing]) -> float:
@@ -182,4 +207,6 @@ def _others_seconds() -> float | None:
         return None
     counts = (enumerate(line[1:9]) for line in lines if line and line[0] in ours)
     ticks = sum(int(count) for line in counts for i, count in line if i not in _IDLE_FIELDS)
-    return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+    used = os.times()  # a peer's server has ended by the time that its answer is given
+    ours_seconds = time.process_time() + used.children_user + used.children_system
+    return ticks / os.sysconf("SC_CLK_TCK") - ours_seconds

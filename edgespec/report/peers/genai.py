@@ -1,12 +1,12 @@
 """onnxruntime-genai as a peer: its own generator, plain and with its own speculation."""
 
 import json
+import math
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,10 +15,16 @@ from typing import Any
 import numpy as np
 
 from edgespec.backends.onnx.providers import silence_telemetry
-from edgespec.errors import EdgespecError
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.report.peers.cache import converted
-from edgespec.report.peers.contract import Method, PeerAbsent, PeerSetup, Timing, wait_until_idle
+from edgespec.report.peers.contract import (
+    Choice,
+    Menu,
+    PeerAbsent,
+    PeerSetup,
+    Timing,
+    wait_until_idle,
+)
 
 Options = dict[str, int | bool]  # for GeneratorParams.set_speculative_options
 
@@ -36,6 +42,7 @@ _LOOKUPS: tuple[Options, ...] = (
     {"ngram_size": 4, "max_draft_tokens": 7, "ngram_chained_lookup": True},
     {"ngram_size": 3, "min_adaptive_k": 2, "ngram_chained_lookup": True},
 )
+_CHUNK_TOKENS = 2048  # of a plain prompt at a time, which bounds its logits' and scores' memory
 # The builder has no 16-bit models for the CPU.
 WEIGHTS = {"int4": "int4", "int8": "int8", "f16": "fp32"}
 # Accuracy level 4 is int8 activations. The builder shares tied embeddings with the head unasked.
@@ -54,41 +61,33 @@ class GenaiPeer:
         self._setup = setup
         if not setup.stop_tokens:  # it would stop at the padding token instead
             raise PeerAbsent("it cannot generate without a stop token")
-        self.description = (
+        self.description = self.build = (
             f"onnxruntime-genai {self._genai.__version__} on ONNX Runtime {version('onnxruntime')}"
         )
-        target = setup.checkpoint(setup.target)
-        self._target = built_model(target, WEIGHTS[setup.precision], setup)
-        self._drafts: dict[str, Path] = {}  # by weights
-        if setup.draft is not None:
-            draft = setup.checkpoint(setup.draft)
-            if draft.architecture.vocabulary == target.architecture.vocabulary:
-                for weights, _ in _DRAFTING:
-                    self._drafts[weights] = built_model(draft, weights, setup)
-            else:
-                setup.notify(f"{self.name} takes no draft whose vocabulary differs in size")
-        # By the draft's weights. A pair cannot share its target, so it is loaded when first used.
-        self._models: dict[str | None, Any] = {None: self._load(None)}
-
-    def candidates(self) -> list[Method]:
-        lookups = [self._method("lookup", None, options) for options in _LOOKUPS]
-        drafting = [self._method("draft model", *each) for each in _DRAFTING if self._drafts]
-        return [self._method("plain", None, {}), *drafting, *lookups]
+        self.remarks: list[str] = []
+        self._target = setup.checkpoint(setup.target)
+        self._draft = setup.checkpoint(setup.draft) if setup.draft else None
+        vocabulary = self._target.architecture.vocabulary
+        if self._draft and self._draft.architecture.vocabulary != vocabulary:
+            self.remarks.append("It takes no draft whose vocabulary differs in size.")
+            self._draft = None
+        drafts = {f"{each[0]} draft, {_spelt(each[1])}": each for each in _DRAFTING if self._draft}
+        lookups = {_spelt(options): (None, options) for options in _LOOKUPS}
+        self._speculation: dict[str, tuple[str | None, Options]] = {**drafts, **lookups}
+        weights = WEIGHTS[setup.precision]
+        self._pruned = f"{weights}, prune_lm_head"  # logits for a prompt's last token alone
+        self.menu = Menu([weights, self._pruned], [""], [*drafts], [*lookups], [self._pruned])
+        # By whether it is pruned, and the draft's weights. A pair cannot share its target.
+        self._models: dict[tuple[bool, str | None], Any] = {}
 
     def pass_seconds(self, rows: int, context_tokens: int) -> None:
         return None
 
-    def close(self) -> None:
+    def unload(self) -> None:
         self._models.clear()
 
-    def _method(self, name: str, draft: str | None, options: Options) -> Method:
-        settings = [WEIGHTS[self._setup.precision]]
-        if options:
-            settings.append(f"built-in speculation with an {draft} draft" if draft else "built-in")
-            settings += [f"{key}={json.dumps(value)}" for key, value in options.items()]
-        return Method(self.name, name, ", ".join(settings), partial(self._answer, draft, options))
-
-    def _load(self, draft: str | None) -> Any:
+    def _load(self, pruned: bool, draft: str | None) -> Any:
+        target = built_model(self._target, WEIGHTS[self._setup.precision], self._setup, pruned)
         session: dict[str, Any] = {
             "intra_op_num_threads": self._setup.threads,
             "inter_op_num_threads": 1,
@@ -98,38 +97,42 @@ class GenaiPeer:
             "decoder": {"session_options": session},
             "eos_token_id": list(self._setup.stop_tokens),
         }
-        if draft is not None:
+        if self._draft and draft:
             # Each model has a pool of its own, and the idle one would spin on the other's cores.
             session["session.force_spinning_stop"] = "1"
-            folder = self._drafts[draft]
+            folder = built_model(self._draft, draft, self._setup)
             decoder = json.loads((folder / "genai_config.json").read_bytes())["model"]["decoder"]
-            decoder["filename"] = os.path.relpath(folder / decoder["filename"], self._target)
+            decoder["filename"] = os.path.relpath(folder / decoder["filename"], target)
             decoder["session_options"] |= session
             model["draft"] = decoder
         try:
-            config = self._genai.Config(str(self._target))
+            config = self._genai.Config(str(target))
             config.overlay(json.dumps({"model": model}))
             return self._genai.Model(config)
         except RuntimeError as error:
-            raise PeerAbsent(f"it cannot load {self._target}: {error}") from error
+            raise PeerAbsent(f"it cannot load {target}: {error}") from error
 
-    def _answer(
-        self, draft: str | None, options: Options, prompt: Sequence[int], max_tokens: int
+    def answer(
+        self, choice: Choice, prompt: Sequence[int], max_tokens: int, stops: bool = True
     ) -> Timing:
         room = self._setup.answer_room(prompt, max_tokens)
-        if not self._models:
-            raise EdgespecError(f"{self.name} was used after closing")
-        if draft not in self._models:
-            self._models[draft] = self._load(draft)
-        parameters = self._genai.GeneratorParams(self._models[draft])
-        parameters.set_search_options(do_sample=False, max_length=len(prompt) + room)
+        draft, options = self._speculation[choice.speculation] if choice.speculation else (None, {})
+        if (key := (choice.weights == self._pruned, draft)) not in self._models:
+            self._models[key] = self._load(*key)
+            self.answer(choice, self._setup.warm_up_prompt(), 4)
+        parameters, length = self._genai.GeneratorParams(self._models[key]), len(prompt) + room
+        parameters.set_search_options(
+            do_sample=False, max_length=length, min_length=0 if stops else length
+        )
         if options:
             parameters.set_speculative_options(**options)
-        generator = self._genai.Generator(self._models[draft], parameters)
-        prompt_ids = np.asarray(prompt, np.int32)
+        generator = self._genai.Generator(self._models[key], parameters)
+        count = 1 if options else math.ceil(len(prompt) / _CHUNK_TOKENS)
+        chunks = np.array_split(np.asarray(prompt, np.int32), count)
 
         start = time.perf_counter()
-        generator.append_tokens(prompt_ids)
+        for chunk in chunks:
+            generator.append_tokens(chunk)
         # The first token's logits are ready here. Asking for the token would run a whole round.
         prefilled = time.perf_counter()
         generator.generate_next_token()
@@ -150,6 +153,10 @@ class GenaiPeer:
         return Timing(tokens, prefilled - start, end - prefilled, steps - free_steps)
 
 
+def _spelt(options: Options) -> str:
+    return ", ".join(f"{key}={json.dumps(value)}" for key, value in options.items())
+
+
 def _import_genai() -> Any:
     silence_telemetry()
     try:
@@ -163,9 +170,11 @@ def _import_genai() -> Any:
     return onnxruntime_genai
 
 
-def built_model(checkpoint: Checkpoint, weights: str, setup: PeerSetup) -> Path:
+def built_model(
+    checkpoint: Checkpoint, weights: str, setup: PeerSetup, pruned: bool = False
+) -> Path:
     """The folder of a model with `weights`, one of the values of WEIGHTS."""
-    options = _OPTIONS[weights]
+    options = (*_OPTIONS[weights], *["prune_lm_head=true"] * pruned)
 
     def build(folder: Path) -> None:
         missing = [name for name in ("torch", "transformers") if find_spec(name) is None]

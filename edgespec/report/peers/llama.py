@@ -1,66 +1,66 @@
-"""llama.cpp as a peer: its models, the settings worth trying, and its decoding loop."""
+"""llama.cpp's library as a peer, through llama-cpp-python: plain decoding, and single passes."""
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
-from functools import cached_property, partial
-from importlib.metadata import version
-from pathlib import Path
 
 from edgespec.errors import UsageError
-from edgespec.export.hf.checkpoint import Checkpoint
-from edgespec.gguf.convert.model import GgufUnsupported, write_gguf
-from edgespec.report.peers.cache import converted
-from edgespec.report.peers.contract import Method, PeerAbsent, PeerSetup, Timing, wait_until_idle
-from edgespec.report.peers.llama_api import Attention, Context, Weights, describe_build, quantise
-from edgespec.report.peers.llama_drafters import Drafter, DraftSimple, NgramCache, NgramSimple
+from edgespec.report.peers.contract import (
+    Choice,
+    Menu,
+    PeerAbsent,
+    PeerSetup,
+    Timing,
+    wait_until_idle,
+)
+from edgespec.report.peers.gguf_files import KINDS, gguf_file
+from edgespec.report.peers.llama_api import Attention, Context, Weights, describe_build
 
-_KINDS = {"int4": "Q4_0", "int8": "Q8_0", "f16": "F16"}
-_DRAFT_KINDS = ("Q8_0", "Q4_0")
 # A quantised value cache needs flash attention.
-_ATTENTIONS = (Attention(True, "f16"), Attention(False, "f16"), Attention(True, "q8_0"))
+_ATTENTIONS = {
+    str(each): each
+    for each in (Attention(True, "f16"), Attention(False, "f16"), Attention(True, "q8_0"))
+}
 _SMALLEST_CACHE = Attention(True, "q4_0")  # can only pay at long context, as in a timed pass
-_TRIAL_CONTEXT, _TRIAL_ROWS, _TRIALS = 320, 4, 5
+_TRIAL_ROWS, _TRIALS = 4, 5
+_PASS_ROOM = 64  # rows, so that passes of every size share one cache
 
 
 class LlamaPeer:
     name = "llama.cpp"
 
     def __init__(self, setup: PeerSetup) -> None:
-        self.description = describe_build()
+        self.description = self.build = describe_build()
+        self.remarks = [
+            "Its speculation was not measured: that needs --against llama.cpp=PATH, "
+            "with the path of a llama-server program."
+        ]
+        self.menu = Menu(KINDS[setup.precision], list(_ATTENTIONS))
         self._setup = setup
-        with ExitStack() as loaded:
-
-            def load(source: str, kind: str) -> Weights:
-                path = gguf_file(setup.checkpoint(source), kind, setup)
-                return loaded.enter_context(closing(Weights(path)))
-
-            self._target = load(setup.target, _KINDS[setup.precision])
-            self._drafts = {kind: load(setup.draft, kind) for kind in _DRAFT_KINDS if setup.draft}
-            self._contexts = {each: self._context(self._target, each) for each in _ATTENTIONS[:2]}
-            with suppress(PeerAbsent):  # these need a head size that is a multiple of 32
-                for each in (_ATTENTIONS[2], _SMALLEST_CACHE):
-                    self._contexts[each] = self._context(self._target, each)
-            self._loaded = loaded.pop_all()
-        self._usual = [each for each in _ATTENTIONS if each in self._contexts]
+        self._weights: dict[str, Weights] = {}  # by kind
+        self._warm: set[Choice] = set()
         self._best_for_pass: dict[tuple[int, int], Attention] = {}
 
-    def candidates(self) -> list[Method]:
-        methods = [self._method("plain", attention, {}) for attention in self._usual]
-        attention = self._attention_for_batches
-        # 3 or 7 draft tokens make a batch of 4 or 8, which the repacked kernels take whole.
-        if self._drafts:
-            methods += [
-                self._method("draft model", attention, drafters)
-                for drafters in (
-                    self._draft_simple("Q8_0", n_max=3, p_min=0.0),
-                    self._draft_simple("Q4_0", n_max=3, p_min=0.0),
-                    self._draft_simple("Q8_0", n_max=7, p_min=0.5),
-                    _ngram_simple(3, 7) | self._draft_simple("Q8_0", n_max=3, p_min=0.0),
-                )
-            ]
-        lookups = (_ngram_cache(3), _ngram_cache(7), _ngram_simple(2, 3), _ngram_simple(3, 7))
-        return methods + [self._method("lookup", attention, drafters) for drafters in lookups]
+    def answer(
+        self, choice: Choice, prompt: Sequence[int], max_tokens: int, stops: bool = True
+    ) -> Timing:
+        room = self._setup.answer_room(prompt, max_tokens)
+        ends = frozenset(self._setup.stop_tokens if stops else ())
+        context = self._context(choice.weights, _ATTENTIONS[choice.attention], self._setup.context)
+        if choice not in self._warm:
+            self._warm.add(choice)
+            context.truncate(0)
+            context.run(self._setup.warm_up_prompt())
+        context.truncate(0)
+
+        start = time.perf_counter()
+        tokens = [int(context.run(prompt).argmax())]
+        prefilled = time.perf_counter()
+        while len(tokens) < room and tokens[-1] not in ends:
+            tokens.append(int(context.run(tokens[-1:]).argmax()))
+        end = time.perf_counter()
+
+        wait_until_idle()
+        return Timing(tokens, prefilled - start, end - prefilled, len(tokens) - 1)
 
     def pass_seconds(self, rows: int, context_tokens: int) -> float:
         if rows < 1 or not 0 <= context_tokens <= self._setup.context - rows:
@@ -70,34 +70,32 @@ class LlamaPeer:
             )
         trial = min(rows, _TRIAL_ROWS), context_tokens
         if trial not in self._best_for_pass:
-            self._best_for_pass[trial] = self._fastest(list(self._contexts), *trial)
+            self._best_for_pass[trial] = self._fastest(*trial)
         seconds = self._time_pass(self._best_for_pass[trial], rows, context_tokens)
         wait_until_idle()
         return seconds
 
-    def close(self) -> None:
-        self._loaded.close()
+    def unload(self) -> None:
+        self._warm.clear()
+        while self._weights:
+            self._weights.popitem()[1].close()
 
-    @cached_property
-    def _attention_for_batches(self) -> Attention:
-        """Found by trial, since crossing it with every drafter would triple the candidates."""
-        self._setup.notify("llama.cpp: choosing its attention settings")
-        rows = min(_TRIAL_ROWS, self._setup.context)
-        return self._fastest(self._usual, rows, min(_TRIAL_CONTEXT, self._setup.context - rows))
-
-    def _fastest(self, choices: Sequence[Attention], rows: int, context_tokens: int) -> Attention:
-        trials = [
-            (self._time_pass(attention, rows, context_tokens), attention)
-            for _ in range(_TRIALS)
-            for attention in choices
-        ]
-        wait_until_idle()
+    def _fastest(self, rows: int, context_tokens: int) -> Attention:
+        trials = []
+        for attention in (*_ATTENTIONS.values(), _SMALLEST_CACHE) * _TRIALS:
+            try:
+                trials.append((self._time_pass(attention, rows, context_tokens), attention))
+            except PeerAbsent:
+                if attention.kv == "f16":  # the others need a head size that is a multiple of 32
+                    raise
         return min(trials, key=lambda trial: trial[0])[1]
 
     def _time_pass(self, attention: Attention, rows: int, context_tokens: int) -> float:
-        context = self._contexts[attention]
+        kind, size = self.menu.weights[0], context_tokens + max(rows, _PASS_ROOM)
+        context = self._context(kind, attention, size)
         # Which tokens the cache holds makes no difference to the time.
-        filler = [position % self._target.vocabulary for position in range(context_tokens + rows)]
+        vocabulary = self._weights[kind].vocabulary
+        filler = [position % vocabulary for position in range(context_tokens + rows)]
         context.truncate(context_tokens)
         if len(context.tokens) < context_tokens:
             context.run(filler[len(context.tokens) : context_tokens])
@@ -108,69 +106,8 @@ class LlamaPeer:
         context.run(filler[context_tokens:], rows)
         return time.perf_counter() - start
 
-    def _context(self, weights: Weights, attention: Attention) -> Context:
-        return weights.context(attention, self._setup.context, self._setup.threads)
-
-    def _draft_simple(self, kind: str, n_max: int, p_min: float) -> dict[str, Drafter]:
-        attention = Attention(self._attention_for_batches.flash, "f16")  # one flag sets both models
-        context = self._context(self._drafts[kind], attention)
-        drafter = DraftSimple(context, self._target.vocabulary, n_max, p_min)
-        return {f"draft-simple {kind} n_max={n_max} p_min={p_min:g}": drafter}
-
-    def _method(self, name: str, attention: Attention, drafters: dict[str, Drafter]) -> Method:
-        settings = ", ".join([_KINDS[self._setup.precision], str(attention), *drafters])
-        answer = partial(self._answer, self._contexts[attention], list(drafters.values()))
-        return Method(self.name, name, settings, answer)
-
-    def _answer(
-        self, target: Context, drafters: list[Drafter], prompt: Sequence[int], max_tokens: int
-    ) -> Timing:
-        limit = len(prompt) + self._setup.answer_room(prompt, max_tokens)
-        stops = frozenset(self._setup.stop_tokens)
-        target.truncate(0)
-
-        start = time.perf_counter()
-        for drafter in drafters:
-            drafter.start(prompt)
-        history = [*prompt, int(target.run(prompt).argmax())]
-        prefilled = time.perf_counter()
-        passes = 0
-        while len(history) < limit and history[-1] not in stops:
-            # As in llama.cpp, the first drafter with anything to say is the one that is heard.
-            offers = (drafter.draft(history, limit - len(history) - 1) for drafter in drafters)
-            drafted = next(filter(None, offers), [])
-            logits = target.run([history[-1], *drafted], rows=len(drafted) + 1)
-            passes += 1
-            for row, token in zip(logits, [*drafted, None], strict=True):
-                history.append(int(row.argmax()))
-                if history[-1] != token or token in stops:
-                    break
-            target.truncate(len(history) - 1)
-        end = time.perf_counter()
-
-        wait_until_idle()
-        return Timing(history[len(prompt) :], prefilled - start, end - prefilled, passes)
-
-
-def _ngram_simple(size_n: int, size_m: int) -> dict[str, Drafter]:
-    return {f"ngram-simple size_n={size_n} size_m={size_m}": NgramSimple(size_n, size_m)}
-
-
-def _ngram_cache(n_max: int) -> dict[str, Drafter]:
-    return {f"ngram-cache n_max={n_max}": NgramCache(n_max)}
-
-
-def gguf_file(checkpoint: Checkpoint, kind: str, setup: PeerSetup) -> Path:
-    def convert(folder: Path) -> None:
-        setup.notify(f"llama.cpp: converting {checkpoint.name} to {kind}")
-        unquantised = folder / "F16.gguf"
-        try:
-            write_gguf(checkpoint, unquantised, needs_tokenizer=False)  # peers are given token ids
-        except GgufUnsupported as error:
-            raise PeerAbsent(str(error)) from error
-        if kind != "F16":
-            quantise(unquantised, folder / f"{kind}.gguf", kind, setup.threads)
-            unquantised.unlink()
-
-    recipe = version("llama-cpp-python")
-    return converted(setup.cache, checkpoint, f"gguf-{kind}", recipe, convert) / f"{kind}.gguf"
+    def _context(self, kind: str, attention: Attention, size: int) -> Context:
+        setup = self._setup
+        if kind not in self._weights:
+            self._weights[kind] = Weights(gguf_file(setup.checkpoint(setup.target), kind, setup))
+        return self._weights[kind].context(attention, size, setup.threads)

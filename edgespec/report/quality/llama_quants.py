@@ -9,7 +9,7 @@ from edgespec.errors import UsageError
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.options import check_choice
 from edgespec.report.peers.contract import PeerAbsent, PeerSetup
-from edgespec.report.peers.llama import gguf_file
+from edgespec.report.peers.gguf_files import gguf_file
 from edgespec.report.peers.llama_api import Attention, Context, Weights, library
 from edgespec.report.quality.cases import shared_length
 from edgespec.report.quality.divergence import Reader

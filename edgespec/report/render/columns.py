@@ -50,6 +50,12 @@ COLUMNS = (
     ),
     Column("first_token_seconds", "First token", duration, "The median wait for the first token."),
     Column("prompt_tokens_per_second", "Prefill tokens/s", number, "Speed over the prompt."),
+    Column(
+        "prefill_peak_share",
+        "Of int8 peak",
+        percent,
+        "Prefill's multiply-adds a second, as a share of the measured int8 peak.",
+    ),
     Column("tokens_a_pass", "Tokens a pass", number, "Tokens gained for each pass of the target."),
     Column(
         "rows_a_pass", "Rows a pass", number, "Tokens put through a pass, draft tokens included."

@@ -33,8 +33,11 @@ def print_report(report: Report, console: Console) -> None:
         _default_by_category(report),
         sections.acceptance_table(report, ALL, _DEPTHS),
         *sections.method_tables(report, ALL)[::-1],
+        *sections.long_context_tables(report),
     ):
         print_table(console, table)
+    leads = [(c.speedup, f"{c.against} ({c.speeds})") for c in sections.leads(report)]
+    print_facts(console, "Against the fastest peer", leads)
     headline = [(c.speedup, f"over {c.against} ({c.speeds})") for c in sections.headline(report)]
     print_facts(console, f"The default method, {DEFAULT}", headline)
     print_facts(console, "Warnings", [("!", text) for text in sections.warnings(report)])

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -13,7 +12,8 @@ from tiny_models import STOP_TOKENS, write_bundle, write_tiny_checkpoint
 
 import edgespec
 from edgespec.errors import EdgespecError, UsageError
-from edgespec.report.peers import PeerSetup, open_peer
+from edgespec.report.peers import Asked, PeerSetup, open_peer
+from edgespec.report.peers.contract import Choice
 
 pytest.importorskip("optimum.onnxruntime")
 
@@ -69,9 +69,10 @@ def test_what_it_cannot_do_is_said(exported, tmp_path):
 
 def test_the_peer_gives_the_greedy_answer(source, reference, tmp_path):
     setup = PeerSetup(str(source), None, "int4", 2, 96, STOP_TOKENS, tmp_path)
-    with closing(open_peer("optimum", setup)) as peer:
-        for method in peer.candidates():
-            timing = method.answer(TOKENS[:20], 30)
-            assert "int8" in method.settings
-            assert (len(timing.tokens), timing.target_passes) == (30, 29)
-            assert_greedy(reference, TOKENS[:20], timing.tokens, 1.0)
+    peer = open_peer(Asked("optimum"), setup)
+    (weights,) = peer.menu.weights
+    assert "int8" in weights
+    for attention in peer.menu.attention:
+        timing = peer.answer(Choice(weights, attention), TOKENS[:20], 30)
+        assert (len(timing.tokens), timing.target_passes) == (30, 29)
+        assert_greedy(reference, TOKENS[:20], timing.tokens, 1.0)
