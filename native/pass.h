@@ -25,13 +25,13 @@ struct Row {
 
 // A product takes its rows in tiles of this many or more, but fewer than twice as many: enough to
 // hide the reading of the weights, and few enough for their inputs to stay in the L2 cache.
-constexpr int kTileRowsLeast = 32;
+constexpr int kTileRowsLeast = kMaxProductRows / 2;
 
 struct Tile {
   int first, rows;
 };
 
-using PanelOutput = float[2 * kTileRowsLeast * kPanel];
+using PanelOutput = float[kMaxProductRows * kPanel];
 
 // The input of a product, in both forms that a weight format may need.
 struct Activations {

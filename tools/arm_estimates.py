@@ -13,7 +13,7 @@ from pathlib import Path
 
 KERNELS = Path(__file__).parents[1] / "native" / "kernels"
 SETS = {"dotprod": "armv8.2-a+dotprod", "i8mm": "armv8.2-a+dotprod+i8mm"}
-ROWS = (1, 4, 8)
+ROWS = (1, 4, 8, 16)
 BLOCK_BYTES = 576  # 32 channels by 32 inputs at 4 bits, and their scales
 PASS_BYTES = 963e6  # SmolLM2-1.7B at 4 bits
 ACCEPTANCE = 0.7  # the assumed chance that a guess is right, given that those before it were
@@ -24,8 +24,8 @@ DRIVER = """
 #include "kernels.h"
 namespace edgespec { extern const Kernels SET; }
 uint8_t panel[4 * 576];
-edgespec::ActivationBlock input[4 * 8];
-float out[8 * 32];
+edgespec::ActivationBlock input[4 * 16];
+float out[16 * 32];
 int main(int, char** arguments) {
   edgespec::SET.multiply({panel, edgespec::kQ4_0, 4, std::atoi(arguments[1]), input, nullptr, out});
 }

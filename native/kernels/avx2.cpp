@@ -46,26 +46,26 @@ struct NarrowStarts {
 };
 
 template <Packing P> struct Dot {
-  EDGESPEC_INLINE __m256i start(const ActivationBlock& input, int group) {
+  EDGESPEC_INLINE Words start(const ActivationBlock& input, int group) {
     constexpr int kZero = kGrid<P>.zero;
-    return kZero ? broadcast(input.starts + start_of(kZero, group)) : _mm256_setzero_si256();
+    return kZero ? splat_word(input.starts + start_of(kZero, group)) : Words{};
   }
-  EDGESPEC_INLINE __m256i add(__m256i sum, __m256i levels, __m256i x) { return add_pairs(sum, levels, x); }
-  EDGESPEC_INLINE Lanes value(__m256i sum) {
-    return to_lanes(Words(_mm256_madd_epi16(sum, _mm256_set1_epi16(1))));
+  EDGESPEC_INLINE Words add(Words sum, Words levels, Words x) { return NarrowPeak::add(sum, levels, x); }
+  EDGESPEC_INLINE Lanes scaled(Words sum, Lanes scale) {
+    return to_lanes(Words(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)))) * scale;
   }
 };
 
 }  // namespace
 }  // namespace edgespec
 
-#include "product_256.h"
+#include "product_x86.h"
 
 namespace edgespec {
 namespace {
 
 template <Packing P> void multiply_integers(const Product& job) {
-  if constexpr (kGrid<P>.zero != 128) sweep<P, multiply_block<P>>(job);
+  if constexpr (kGrid<P>.zero != 128) multiply_in_tiles<P>(job);
   else if (job.rows <= kSplitRows) multiply_split<P>(job);
   else sweep<P, widen_and_multiply<P>>(job);
 }

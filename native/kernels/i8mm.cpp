@@ -6,7 +6,7 @@
 namespace edgespec {
 namespace {
 
-constexpr int kMaxPairs = kPage / 2;  // a pass has at most a page of rows
+constexpr int kMaxPairs = kMaxProductRows / 2;
 constexpr int kChannelPairs = kPanel / 2;
 
 struct MatrixPeak {
@@ -16,6 +16,11 @@ struct MatrixPeak {
     return Words(vmmlaq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b)));
   }
 };
+
+// Copying a sum's start from a register would take the products' own unit. A load does not.
+EDGESPEC_INLINE int32x4_t reload(const int32x4_t& start) {
+  return *static_cast<const volatile int32x4_t*>(&start);
+}
 
 struct RowPair {
   int8x16_t values[4];
@@ -72,7 +77,7 @@ EDGESPEC_INLINE void multiply_block_in_pairs(const uint8_t* block, const Scales&
         Lanes& total = totals[p][channel / 2 + part];
         EDGESPEC_UNROLL
         for (int g = 0; g < kGroups; ++g) {
-          int32x4_t sum = pair.starts[g];
+          int32x4_t sum = reload(pairs[p].starts[g]);
           EDGESPEC_UNROLL
           for (int i = 4 * g / kGroups; i < 4 * (g + 1) / kGroups; ++i)
             sum = vmmlaq_s32(sum, pair.values[i], weights[part][i]);

@@ -12,6 +12,7 @@ constexpr int kPage = 64;         // cache slots that are allocated together
 constexpr int kMaxHeadDim = 512;
 constexpr int kMaxQueries = 64;   // queries that share one sweep over a head's cache
 constexpr int kMaxQueryValues = 16 * kMaxHeadDim;  // in their padded vectors, which lie on the stack
+constexpr int kMaxProductRows = 64;
 constexpr int kMaxTop = 32;
 
 // Integer sums start at the bits of 1.5 * 2^23, where floats are one apart, and stay within 2^19 of

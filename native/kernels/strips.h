@@ -63,7 +63,7 @@ EDGESPEC_INLINE void add_outer_product(Sum (&sums)[Queries][Span], const Strip& 
   }
 }
 
-// Reads `strips` as float16 or float32. `bits` are those of the upcoming ones.
+// Reads `strips` as floats of `Bits`. Their own `bits` only set the pace of prefetching.
 template <int Bits, int Queries>
 __attribute__((noinline)) void add_float_tile(Strips strips, Rows<const float> factors, Rows<float> out) {
   constexpr int kSpan = span_for(Queries, kSumRegisters), kWidth = kSpan * kLanes;
@@ -105,8 +105,11 @@ void add_float_tiles(const Strips& strips, Rows<const float> factors, Rows<float
 // Up to kStrip of 8 or 16 bits.
 void widen_strips(const Strips& strips, float (*out)[kStrip]) {
   if (strips.bits == 16) {
-    for (int i = 0; i < strips.count * kStrip; i += kLanes)
-      store(out[i / kStrip] + i % kStrip, load_half(strips.first + 2 * i));
+    for (int s = 0; s < strips.count; ++s) {
+      EDGESPEC_UNROLL
+      for (int i = 0; i < kStrip; i += kLanes)
+        store(out[s] + i, load_half(strips.first + s * strip_bytes(16) + 2 * i));
+    }
     return;
   }
   for (int s = 0; s < strips.count; s += 4) {
@@ -122,7 +125,8 @@ void widen_strips(const Strips& strips, float (*out)[kStrip]) {
 
 // out[q][0..64) += factors[q][s] * strips[s][0..64), for each strip s in turn. They have 8 or 16 bits.
 void add_float_products(const Strips& strips, Rows<const float> factors, Rows<float> out, int queries) {
-  if (strips.bits == 16 && queries <= 2 * kFloatTile)
+  // A few tiles convert as they go, which costs less than a way through the cache.
+  if (strips.bits == 16 && queries <= 4 * kFloatTile)
     return add_float_tiles<16>(strips, factors, out, queries);
   alignas(64) float floats[kStrip][kStrip];
   for (int s = 0; s < strips.count; s += kStrip) {

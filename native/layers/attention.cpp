@@ -40,18 +40,22 @@ class SelfAttention final : public Block {
   }
 
   void run(Pass& pass, float* stream) const override {
-    remember(pass, stream);
+    project_and_store(pass, stream, true);
     float* mixed = pass.mixed.reserve(pass.rows.size() * q_.rows);
     each_span(pass, [&](const Span& span) { attend(pass, span); });
     pass.add_to_stream(stream, o_, pass.prepare(mixed, o_.columns, nullptr), o_bias_, out_norm_);
   }
 
   void remember(Pass& pass, const float* stream) const override {
-    project_qkv(pass, pass.prepare(stream, q_.columns, norm_.data()));
-    each_span(pass, [&](const Span& span) { store_keys(pass, span); });
+    project_and_store(pass, stream, false);
   }
 
  private:
+  void project_and_store(Pass& pass, const float* stream, bool with_queries) const {
+    project_qkv(pass, pass.prepare(stream, q_.columns, norm_.data()), with_queries);
+    each_span(pass, [&](const Span& span) { store_keys(pass, span); });
+  }
+
   int padded_head() const { return divide_up(shape_.head_dim, kStrip) * kStrip; }
   size_t qkv_width() const { return q_.rows + 2 * k_.rows; }
 
@@ -63,7 +67,7 @@ class SelfAttention final : public Block {
     }
   }
 
-  void project_qkv(Pass& pass, const Activations& input) const;
+  void project_qkv(Pass& pass, const Activations& input, bool with_queries) const;
   void place_head(const Pass& pass, int row, float* head, const Vector& norm) const;
   void store_keys(Pass& pass, const Span& span) const;
   void trace_paths(Pass& pass, const Span& span) const;
@@ -77,12 +81,15 @@ class SelfAttention final : public Block {
   Vector norm_, out_norm_, q_bias_, k_bias_, v_bias_, o_bias_, q_norm_, k_norm_;
 };
 
-void SelfAttention::project_qkv(Pass& pass, const Activations& input) const {
+void SelfAttention::project_qkv(Pass& pass, const Activations& input, bool with_queries) const {
   const Matrix* matrices[] = {&q_, &k_, &v_};
   // The values' bias is added after attention, whose weights sum to 1, and so is never rounded.
   const Vector none, *biases[] = {&q_bias_, &k_bias_, &none};
   float* qkv = pass.projected.reserve(pass.rows.size() * qkv_width());
-  pass.each_panel(q_, int(q_.panels.size() + 2 * k_.panels.size()), [&](int panel, Tile tile) {
+  const int panels = int(q_.panels.size() + 2 * k_.panels.size());
+  const int skipped = with_queries ? 0 : int(q_.panels.size());
+  pass.each_panel(q_, panels - skipped, [&](int panel, Tile tile) {
+    panel += skipped;
     float* target = qkv + tile.first * qkv_width();
     int part = 0;
     for (; panel >= int(matrices[part]->panels.size()); ++part) {

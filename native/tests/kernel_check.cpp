@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "../dispatch.h"
+#include "attention_check.h"
 #include "check_models.h"
 #include "product_check.h"
 
@@ -278,11 +279,29 @@ int check_products(const std::vector<const Kernels*>& sets) {
   return failures;
 }
 
+int check_attention(const std::vector<const Kernels*>& sets) {
+  const AttentionCheck check;
+  int failures = 0;
+  for (const auto& [bits, most_error] : {std::pair{16, 0.0005}, {8, 0.02}, {4, 0.13}}) {
+    const Logits expected = check.attend(*sets.front(), bits, AttentionCheck::kQueries);
+    const double error = check.error(expected);
+    for (const Kernels* set : sets) {
+      for (int count : {1, 2, 3, 5, 10, AttentionCheck::kQueries}) {
+        const Logits found = check.attend(*set, bits, count);
+        if (error < most_error && same_bits(found.data(), expected.data(), found.size())) continue;
+        std::printf("failed: %s, %d-bit cache, %d queries, error %g\n", set->name, bits, count, error);
+        ++failures;
+      }
+    }
+  }
+  return failures;
+}
+
 // Under emulation, one count of threads is enough: they share their work alike on any CPU.
 int check_all(bool all_thread_counts, const char* only_model) {
   const std::vector<const Kernels*> sets = supported_kernels();
   uint64_t hash = 0xcbf29ce484222325;
-  int failures = check_products(sets);
+  int failures = check_products(sets) + check_attention(sets);
   for (const CheckModel& model : check_models()) {
     if (only_model && std::strcmp(only_model, model.name) != 0) continue;
     Reference reference(model);
