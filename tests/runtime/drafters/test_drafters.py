@@ -5,6 +5,7 @@ from edgespec.backends.top import _top_in_numpy, top_tokens
 from edgespec.export.calibrate.answers import Sample
 from edgespec.export.draft.successors import successor_tables
 from edgespec.runtime.speculate.drafters.contract import Verdict
+from edgespec.runtime.speculate.drafters.draft_model import OPENING_TOKENS, TAIL_TOKENS
 from edgespec.runtime.speculate.drafters.recycling import RecyclingDrafter
 from edgespec.runtime.speculate.drafters.suffix import SuffixDrafter
 from edgespec.runtime.speculate.tree import root_of
@@ -43,7 +44,46 @@ def test_a_conversations_tokens_join_its_own_trimmed_head(tiny):
     while draft.backlog(history):
         draft.prefill(history)
     [[(_, tokens, _)]] = draft.propose(history, [root_of(history)])
-    assert tokens[0] in np.argsort(-tiny.logits(history)[-1])[:2]  # the same checkpoint
+    read = history[:OPENING_TOKENS] + history[-TAIL_TOKENS - 1 :]
+    assert tiny.logits(read)[-1].argmax() in tokens[:2]  # the same checkpoint
+
+
+def test_the_draft_reads_only_the_ends_of_a_long_text_and_resumes_there(tiny):
+    draft, most = tiny.speculation.draft.for_sequence(None), OPENING_TOKENS + TAIL_TOKENS
+
+    def catch_up(history):
+        draft.begin(history, 0)
+        backlog = draft.backlog(history)
+        while draft.backlog(history):
+            draft.prefill(history)
+        return backlog
+
+    history = list(range(1, 301))
+    assert catch_up(history) == most
+    root = root_of(history)
+    draft.propose(history, [root, child := root.child(7)])
+    history += [7, 9]
+    draft.observe(Verdict(history, [root, child], [root, child], ([], [])))
+    assert draft.backlog(history) == 0
+    assert catch_up([*history, 5, 5, 5]) == 3  # the next turn
+    assert catch_up([*history[:290], 0, 0]) == 1  # an edit in what it has read
+    assert catch_up(history[:100]) == 99 - OPENING_TOKENS  # and one in what it has skipped
+    assert catch_up([0, *history[: most - 1], 0]) == most
+
+
+def test_the_draft_reads_what_it_skipped_once_the_answer_is_long(tiny):
+    draft, history = tiny.speculation.draft.for_sequence(None), list(range(1, 251))
+    draft.begin(history, 0)
+    backlogs = []
+    for token in range(40):
+        while draft.backlog(history):
+            draft.prefill(history)
+        draft.propose(history, [root := root_of(history)])
+        history.append(token)
+        draft.observe(Verdict(history, [root], [root], ([], [])))
+        backlogs.append(draft.backlog(history))
+    assert [turn for turn, backlog in enumerate(backlogs) if backlog] == [20]
+    assert draft._sequence.tokens == history[:-1]
 
 
 @pytest.mark.parametrize("width", [6, 63, 1000, 49152])

@@ -15,12 +15,18 @@ from edgespec.runtime.speculate.tree import Features, Node
 from edgespec.sources import Source
 
 _MAX_ADDED_ROWS = 4096
+# Of a long text it reads only the start, where attention rests, and the end. The suffix drafter
+# finds what an answer copies from the rest.
+OPENING_TOKENS, TAIL_TOKENS = 16, 176
+# It drafts better from all the text. Each token of an answer pays for reading this many more.
+READ_FOR_A_TOKEN = 4
 _SMALL_MODEL_OVERHEAD = 1.25  # its attention and its many short stages weigh more
 _UNCALIBRATED_HEAD_SHARE, _AMPLE_ROWS = 0.4, 32768
 
 
 class DraftModel(Drafter):
-    _sequence: CachedSequence  # these two only in a sequence's copy
+    _sequence: CachedSequence  # these three only in a sequence's copy
+    _positions: list[int]  # of its tokens, in the target's text
     _in_head: set[int]
 
     def __init__(self, backend: Backend, source: Source, target: Source, tables: Tables) -> None:
@@ -56,33 +62,28 @@ class DraftModel(Drafter):
 
     def for_sequence(self, target: CachedSequence) -> "DraftModel":
         own = copy.copy(self)
-        own._sequence = CachedSequence(self.backend)
+        own._sequence, own._positions = CachedSequence(self.backend), []
         own._head, own._in_head = self._head.copy(), set(self._head)
         return own
 
     def begin(self, history: Sequence[int], known: int) -> None:
         self._slots: dict[Node, int] = {}  # the nodes in its pending tree
         self._backlog: list[int] = []  # the pending chain that leads up to their root
-        cache = self._sequence.cache
-        self._sequence.rewind(self._known(history[:-1]))
-        # A checkpoint has the rows of its own time.
-        if self._sequence.cache is not cache or self.head_rows > self.base_rows + _MAX_ADDED_ROWS:
-            self._in_head.difference_update(self._head[self.base_rows :])
-            del self._head[self.base_rows :]
-            self._extend_head([])
-        self._note(history)
+        self._prompt_tokens = len(history)
+        self._rewind(history, [each for each in self._positions if each < len(history) - 1])
 
     def backlog(self, history: Sequence[int]) -> int:
-        return 0 if self._slots else len(history) - 1 - len(self._sequence.tokens)
+        return 0 if self._slots else len(self._unread(len(history) - 1))
 
     def prefill(self, history: Sequence[int]) -> None:
-        part = self._sequence.passes(history[len(self._sequence.tokens) : -1])[0]
-        self._sequence.append(self._known(part), 0)
+        part = self._sequence.passes(self._unread(len(history) - 1))[0]
+        self._sequence.append(self._known([history[position] for position in part]), 0)
+        self._positions += part
 
     def propose(self, history: Sequence[int], nodes: Sequence[Node]) -> list[list[Features]]:
         slots, tokens = self._slots, []
         if not slots:
-            tokens = self._known(history[len(self._sequence.tokens) : -1])
+            tokens = self._known([history[position] for position in self._unread(len(history) - 1)])
             self._backlog = tokens.copy()
         parents = list(range(-1, len(tokens) - 1))
         for node in nodes:
@@ -98,15 +99,43 @@ class DraftModel(Drafter):
         return [[from_logprobs("draft", *row)] for row in zip(drafts, logprobs, strict=True)]
 
     def observe(self, verdict: Verdict) -> None:
+        root = len(verdict.history) - len(verdict.path) - 1
         if slots := self._slots:
             kept = [node for node in verdict.path if node in slots]
             self._sequence.commit(
                 [*range(len(self._backlog)), *(slots[node] for node in kept)],
                 self._backlog + self._known([node.token for node in kept]),
             )
+            self._positions += self._unread(root)
+            self._positions += range(root, root + len(kept))
             self._slots = {}
+        read = self._positions
+        if read and read[-1] >= len(read) and len(verdict.history) <= self._most_unread(root):
+            self._rewind(verdict.history, [each for i, each in enumerate(read) if each == i])
         self._note(verdict.history[-len(verdict.path) :])
         self._note([token for row in verdict.top[0] for token in row])
+
+    def _rewind(self, history: Sequence[int], positions: Sequence[int]) -> None:
+        """Keep what it has read at these positions, as far as the text there is the same."""
+        cache = self._sequence.cache
+        kept = self._sequence.rewind(self._known([history[each] for each in positions]))
+        del self._positions[kept:]
+        # A checkpoint has the rows of its own time.
+        if self._sequence.cache is not cache or self.head_rows > self.base_rows + _MAX_ADDED_ROWS:
+            self._in_head.difference_update(self._head[self.base_rows :])
+            del self._head[self.base_rows :]
+            self._extend_head([])
+        self._note(history)
+
+    def _most_unread(self, end: int) -> int:
+        return OPENING_TOKENS + TAIL_TOKENS + READ_FOR_A_TOKEN * (end + 1 - self._prompt_tokens)
+
+    def _unread(self, end: int) -> Sequence[int]:
+        """The positions that it has to read before the one at `end`."""
+        start = self._positions[-1] + 1 if self._positions else 0
+        if end - start <= self._most_unread(end):
+            return range(start, end)
+        return [*range(start, OPENING_TOKENS), *range(end - TAIL_TOKENS, end)]
 
     def _note(self, tokens: Sequence[int]) -> None:
         if self._head and not self._in_head.issuperset(tokens):
