@@ -16,13 +16,12 @@ from edgespec.cache import (
     blaming_the_cache,
     cache_folder,
     entry_name,
-    file_states,
     shelf,
     short_hash,
 )
 from edgespec.errors import EdgespecError
 from edgespec.export.recipe import EXPORTER_VERSION, Recipe
-from edgespec.gguf.header import named_parts
+from edgespec.gguf.header import states_of_parts
 from edgespec.names.origins import record_origin
 from edgespec.progress import Progress
 
@@ -143,8 +142,7 @@ def _version(source: Name, opened: "Checkpoint | None" = None) -> str:
     """A hash of the source's revision or files. With no network, a pattern for any revision."""
     if not hub_id(source):
         with contextlib.suppress(OSError):  # opening it will say what is wrong
-            parts = named_parts(path) if (path := gguf_path(source)) else [_local(source)]
-            return short_hash([file_states(each) for each in parts if each.exists()])
+            return short_hash(states_of_parts(gguf_path(source) or _local(source)))
         return "absent"
     from edgespec.export.hf.hub import latest_revision
 

@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+from edgespec.cache import file_states
 from edgespec.errors import EdgespecError
 from edgespec.gguf import keys
 from edgespec.integrity import check_seal, sealed_size
@@ -140,6 +141,11 @@ def named_parts(path: Path) -> list[Path]:
         return [path]
     stem, _, count, suffix = named.groups()
     return [path.with_name(f"{stem}-{n + 1:05}-of-{count}{suffix}") for n in range(int(count))]
+
+
+def states_of_parts(path: Path) -> list[list[tuple[str, int, int]]]:
+    """Changes with any part of a split file, or with any file of a folder."""
+    return [file_states(part) for part in named_parts(path) if part.exists()]
 
 
 def _read_part(path: Path) -> GgufHeader:

@@ -1,11 +1,13 @@
 """A checkpoint's first run, and `--effort none`, wait for nothing that they do not use."""
 
 import logging
+import os
 
 import numpy as np
 import pytest
 from backend_checks import TOKENS
 from commands import command
+from gguf_files import rewrite
 from tiny_models import FEW_PROMPTS, write_tiny_checkpoint
 
 import edgespec
@@ -13,9 +15,12 @@ from edgespec.bundle.layout import with_cache
 from edgespec.errors import UsageError
 from edgespec.export.calibrate.conversion import float_logits
 from edgespec.export.early_exit import on_demand
+from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import round_model
 from edgespec.export.pipeline import export_bundle, export_gguf, open_source
 from edgespec.export.recipe import Recipe
+from edgespec.gguf.convert.model import write_gguf
+from edgespec.gguf.header import named_parts
 from edgespec.loading import Loading
 from edgespec.runtime.speculate.common import common_tables
 
@@ -68,6 +73,21 @@ def test_layers_to_skip_are_searched_for_once_and_only_on_demand(source, monkeyp
     with edgespec.load(source) as model:
         assert model.generate(TOKENS[:9], speculate="self", **asked).tokens == plain.tokens
         assert model.depths.found == found
+
+
+def test_a_split_file_is_searched_again_when_a_later_part_changes(source, tmp_path, caplog):
+    write_gguf(open_checkpoint(str(source)), tmp_path / "whole.gguf")
+    first = rewrite(tmp_path / "whole.gguf", tmp_path / "split.gguf", part_tensors=20)
+
+    def searches():
+        caplog.clear()
+        with caplog.at_level(logging.WARNING), edgespec.load(first) as model:
+            model.generate(TOKENS[:9], raw=True, max_tokens=2, speculate="self")
+        return "searching" in caplog.text
+
+    assert (searches(), searches()) == (True, False)
+    os.utime(named_parts(first)[-1], (1, 1))
+    assert searches()
 
 
 def test_an_export_with_no_calibration_runs_on_every_backend(source, tmp_path):

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from edgespec.backends.contract import Backend
 from edgespec.bundle.kinds import Name
 from edgespec.bundle.manifest import EarlyExit, Loss
-from edgespec.cache import entry_name, file_states, shelf, short_hash
+from edgespec.cache import entry_name, shelf, short_hash
 from edgespec.errors import EdgespecError
 from edgespec.export.early_exit.preparation import search_loaded_model
 from edgespec.files import write_whole
+from edgespec.gguf.header import states_of_parts
 from edgespec.names.origins import record_origin
 from edgespec.progress import on_terminal
 from edgespec.sources import Source
@@ -31,7 +32,8 @@ def found_early_exit(
     path = None
     with contextlib.suppress(EdgespecError, OSError, ValueError, TypeError, KeyError):
         place, settings = source.location.resolve(), (kv, min(backend.context, _LONGEST_TEXT))
-        folder = shelf("skipping") / entry_name(str(place), file_states(place), settings)
+        files = states_of_parts(source.location)
+        folder = shelf("skipping") / entry_name(str(place), files, settings)
         path = folder / f"early-exit.v{_VERSION}.json"
         saved = json.loads(path.read_bytes())
         if saved.pop("hash") == short_hash(json.dumps(saved)):
