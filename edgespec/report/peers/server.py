@@ -81,11 +81,12 @@ class Server:
         try:
             timings = reply["timings"]
             read, written = timings["prompt_n"], timings["predicted_n"]
+            passes = max(written - 1 - timings.get("draft_n_accepted", 0), 0)
             timing = Timing(
                 reply.get("tokens") or [UNTOLD] * written,  # ik_llama.cpp gives only text
                 timings["prompt_ms"] / 1000,
                 timings["predicted_ms"] / 1000 if written > 1 else 0.0,
-                max(written - 1 - timings.get("draft_n_accepted", 0), 0),
+                passes if reply.get("tokens") else None,  # nor does it count its draft tokens
                 text="" if reply.get("tokens") else reply["content"],
             )
         except (KeyError, TypeError) as error:
