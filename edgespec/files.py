@@ -26,8 +26,9 @@ def read_text(file: BinaryIO, name: str, max_bytes: int) -> str:
         raise UsageError(f"{name}, line {line}: {cause}") from None
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
     with replacing(path) as partial:
+        partial.touch(mode, exist_ok=False)
         partial.write_bytes(content)
         flush(partial)
 

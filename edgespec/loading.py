@@ -2,10 +2,11 @@
 
 import inspect
 import logging
+import os
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import ParamSpec
 
@@ -24,6 +25,7 @@ from edgespec.gguf.keys import TARGET_NAME
 from edgespec.gguf.llama_library import library
 from edgespec.gguf.source import GgufFile
 from edgespec.names import locate
+from edgespec.names.drafts import is_auto, known_draft
 from edgespec.options import REQUIRED, check_options, one_of, option, whole
 from edgespec.progress import Progress, on_terminal, silent
 from edgespec.runtime.model import Model
@@ -43,6 +45,11 @@ def _check_provider(name: str, value: object) -> None:
         raise UsageError(f"{name} must be a name, such as 'cpu' or 'cuda'")
 
 
+def _check_path(name: str, value: object) -> None:
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise UsageError(f"{name} must be a file's path, not {value!r:.80}")
+
+
 @dataclass(frozen=True)
 class Loading:
     """Open a stored model. What the backend cannot run as it is, is exported into the cache."""
@@ -54,7 +61,9 @@ class Loading:
         metavar="MODEL",
     )
     draft: Name | None = option(
-        None, "A small model with the same tokens. By default, the bundle's.", metavar="MODEL"
+        None,
+        "A small model, or auto to have one chosen. By default, the bundle's.",
+        metavar="MODEL",
     )
     backend: str = option("auto", "auto, native, onnx or gguf.", one_of(BACKENDS))
     provider: str | None = option(
@@ -75,6 +84,12 @@ class Loading:
         "Of a checkpoint's calibration: none, quick or best. By default, the best in the cache.",
         one_of(EFFORTS),
     )
+    keep_tables: Name | None = option(
+        None,
+        "A file that keeps what the drafters learn from your text, for later runs.",
+        _check_path,
+        metavar="FILE",
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -82,9 +97,7 @@ class Loading:
     def open(self, progress: Progress = silent) -> Model:
         hardware = Hardware(self.backend, self.provider, self.threads)
         name = locate(self.source, progress)
-        target, draft = self._sources(
-            name, self.draft and locate(self.draft, progress), hardware, progress
-        )
+        target, draft = self._sources(name, hardware, progress)
         bundles = [each.bundle for each in (target, draft) if isinstance(each, Bundled)]
         model = Model(
             target,
@@ -95,6 +108,7 @@ class Loading:
             kv=self.kv,
             files=[file for bundle in bundles for file in bundle.held.values()],
             search=partial(_search, name, target, self.kv),
+            keep_tables=self.keep_tables,
         )
         if self.draft is not None and not model.target.batch_invariant:
             _log.warning(
@@ -104,16 +118,22 @@ class Loading:
         return model
 
     def _sources(
-        self, name: Name, draft: Name | None, hardware: Hardware, progress: Progress
+        self, name: Name, hardware: Hardware, progress: Progress
     ) -> tuple[Source, Source | None]:
+        alone, draft = (
+            cache(partial(find_source, name, hardware, progress, self.effort)),
+            self.draft,
+        )
+        if is_auto(draft):
+            facts = alone().facts
+            draft = None if alone().draft else known_draft(facts.source, facts.body_weights)
         if draft is None:
-            return find_source(name, hardware, progress, self.effort), None
-        is_checkpoint = kind_of(draft) == "checkpoint"
+            return alone(), None
+        is_checkpoint = kind_of(draft := locate(draft, progress)) == "checkpoint"
         together = is_checkpoint and kind_of(name) == "checkpoint"
         if together and (pair := _exported([name, draft], hardware, progress, self.effort)):
             return pair, None
-        target = find_source(name, hardware, progress, self.effort)
-        return target, find_source(
+        return alone(), find_source(
             draft, hardware if is_checkpoint else Hardware(), progress, self.effort or "none"
         )
 

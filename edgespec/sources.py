@@ -14,7 +14,6 @@ from edgespec.bundle.layout import TRIMMED_HEAD
 from edgespec.bundle.manifest import Bundle, StoredModel
 from edgespec.bundle.reading import Tensors, tensors_of
 from edgespec.bundle.tables import Tables, read_tables
-from edgespec.errors import EdgespecError
 from edgespec.text.codec import TextCodec
 from edgespec.text.contract import first_difference
 from edgespec.text.description import TokenizerFile
@@ -76,6 +75,7 @@ class Bundled:
         self.bundle, self.location, manifest = bundle, bundle.folder, bundle.manifest
         self.model = model = model or manifest.target
         self.is_target = model is manifest.target
+        self.text = manifest.text_of(model)
         head_row_bytes = traffic.head_of(model).nbytes // model.architecture.vocabulary
         learnt = None if self.is_target else manifest.speculation
         self.facts = Facts(
@@ -97,11 +97,11 @@ class Bundled:
 
     @cached_property
     def codec(self) -> TextCodec:
-        return TextCodec.from_bundle(self.bundle)
+        return TextCodec.from_bundle(self.bundle, self.model)
 
     @cached_property
     def tables(self) -> Tables | None:
-        return read_tables(self.bundle) if self.is_target else None
+        return read_tables(self.bundle, self.model)
 
     def untrimmed(self) -> Bundled:
         """With its whole head, which only the native backend can then run."""
@@ -109,7 +109,7 @@ class Bundled:
         return Bundled(self.bundle, dataclasses.replace(self.model, tensors=tensors))
 
     def grammar_factory(self) -> GrammarFactory:
-        tokenizer = self.bundle.file(self.bundle.manifest.text.tokenizer)
+        tokenizer = self.bundle.file(self.text.tokenizer)
         return GrammarFactory(tokenizer, self.facts.vocabulary, self.codec.stop_tokens)
 
 
@@ -133,13 +133,11 @@ class OptimumFolder:
         return GrammarFactory(self.tokenizer_file, self.facts.vocabulary, self.codec.stop_tokens)
 
 
-def check_same_tokens(target: Source, other: Source, relation: str) -> None:
+def first_different_token(target: Source, other: Source) -> int | None:
     if isinstance(target, Bundled) and isinstance(other, Bundled):
-        manifests = target.bundle.manifest, other.bundle.manifest
-        if len({each.files[each.text.tokenizer].sha256 for each in manifests}) == 1:
-            return
-    if (token := first_difference(target.codec.tokenizer, other.codec.tokenizer)) is not None:
-        raise EdgespecError(
-            f"{other.facts.source} cannot {relation} {target.facts.source}: "
-            f"their tokenizers differ at token {token}"
-        )
+        hashes = {
+            each.bundle.manifest.files[each.text.tokenizer].sha256 for each in (target, other)
+        }
+        if len(hashes) == 1:
+            return None
+    return first_difference(target.codec.tokenizer, other.codec.tokenizer)

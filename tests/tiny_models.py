@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -147,6 +148,36 @@ def write_transformers_checkpoint(folder, family, **config_overrides) -> Path:
     model.save_pretrained(folder)
     _write_text_files(Path(folder))
     return Path(folder)
+
+
+def write_respelt_checkpoint(folder, source) -> Path:
+    """The same model under other token ids, with other control tokens and chat template."""
+    folder = Path(shutil.copytree(source, folder))
+    order = [*range(len(SPECIAL_TOKENS)), *range(VOCABULARY - 1, len(SPECIAL_TOKENS) - 1, -1)]
+
+    def reorder(weights):
+        for name in weights.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
+            weights[name] = weights[name][order]
+
+    edit_weights(folder, reorder)
+    for path in (folder / "tokenizer.json", folder / "tokenizer_config.json"):
+        path.write_text(path.read_text().replace("<|im_", "<|turn_"))
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    ids = tokenizer["model"]["vocab"]
+    ids |= {token: order[id] for token, id in ids.items()}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
+
+
+def write_letter_checkpoint(folder, **config_overrides) -> Path:
+    """Its tokenizer has no merges, so that it spells a word in several tokens."""
+    folder = write_tiny_checkpoint(folder, seed=5, **config_overrides)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    letters = [token for token, id in tokenizer["model"]["vocab"].items() if 2 < id < 259]
+    ids = {token: id for id, token in enumerate([*SPECIAL_TOKENS, *reversed(letters)])}
+    tokenizer["model"] |= {"vocab": ids, "merges": []}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
 
 
 def quick_recipe(target, draft=None, **flags):

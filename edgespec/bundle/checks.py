@@ -41,9 +41,11 @@ def check_bundle(bundle: Bundle) -> None:
     for role, model in models.items():
         _check_model(model, manifest.files[model.weights].size, f"{where}: {role}")
     _check_early_exit(manifest, f"{where}: early_exit")
-    vocabulary = manifest.target.architecture.vocabulary
-    if any(token >= vocabulary for token in manifest.text.stop_tokens):
-        raise EdgespecError(f"{where}: stop_tokens must be below the vocabulary, {vocabulary}")
+    for model in models.values():
+        text, vocabulary = manifest.text_of(model), model.architecture.vocabulary
+        is_own = model is manifest.target or manifest.draft_text
+        if is_own and any(token >= vocabulary for token in text.stop_tokens):
+            raise EdgespecError(f"{where}: stop_tokens must be below the vocabulary, {vocabulary}")
     agreement = manifest.speculation.draft_agreement if manifest.speculation else None
     if agreement is not None and not 0 <= agreement <= 1:
         raise EdgespecError(f"{where}: draft_agreement is {agreement}, outside 0 to 1")

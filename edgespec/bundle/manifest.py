@@ -147,7 +147,7 @@ class StoredModel:
     may also have `q_bias`, `k_bias`, `v_bias`, `o_bias`, `q_norm` and `k_norm` (over a head, before
     the rotation), and `attention_out_norm` and `ffn_out_norm` (before the residual sum). Norms
     and biases are f32, and every norm is x / rms(x) * weight. A draft may have `trimmed_head`:
-    the head's rows for the first tokens of the bundle's ranking, which its graphs use instead.
+    the head's rows for the first tokens of its ranking, which its graphs use instead.
     """
 
     source: str  # a hub id, or a folder's name
@@ -175,6 +175,9 @@ class Speculation:
 
     tables: str  # file name of the token ranking and the successor tables
     draft_agreement: float | None = None  # how often the draft's first choice was the target's
+    draft_tables: str | None = None  # file name of the ranking of a draft with its own tokenizer
+    # Of a fitted draft: (minutes, agreement on held-out answers), from before the fitting on.
+    fitting: tuple[tuple[float, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -226,19 +229,28 @@ class Manifest:
     version: int = VERSION
     early_exit: EarlyExit | None = None
     seal: str | None = None  # the manifest's own size and hash
+    draft_text: Text | None = None  # of a draft whose tokens are not the target's
 
     @property
     def adapters(self) -> Adapters | None:
         return self.early_exit.adapters if self.early_exit else None
 
     def adapters_of(self, model: StoredModel) -> Adapters | None:
-        return self.adapters if model.weights == self.target.weights else None
+        return self.adapters if self.is_target(model) else None
+
+    def is_target(self, model: StoredModel) -> bool:
+        return model.weights == self.target.weights
+
+    def text_of(self, model: StoredModel) -> Text:
+        return self.text if self.is_target(model) else self.draft_text or self.text
 
     @property
     def used_files(self) -> list[str]:
         """Those that running the model may read."""
-        used = [self.text.tokenizer, self.text.chat_template]
-        used.append(self.speculation.tables if self.speculation else None)
+        texts = filter(None, (self.text, self.draft_text))
+        used = [name for text in texts for name in (text.tokenizer, text.chat_template)]
+        if self.speculation:
+            used += [self.speculation.tables, self.speculation.draft_tables]
         used.append(self.adapters.weights if self.adapters else None)
         for model in filter(None, (self.target, self.draft)):
             used += [model.weights, *model.graphs.values()]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.bundle.manifest import Bundle
+from edgespec.bundle.manifest import Bundle, StoredModel
 from edgespec.errors import EdgespecError
 from edgespec.integrity import OpenFile
 
@@ -36,25 +36,34 @@ class Tables:
 
 
 def write_tables(path: Path, tables: Tables) -> None:
-    with path.open("wb") as file:
-        file.write(_HEADER.pack(_MAGIC, _VERSION, len(tables.ranking), *tables.successors.shape))
-        for integers in (tables.ranking, tables.keys, tables.successors):
-            file.write(integers.astype("<i4").tobytes())
-        file.write(tables.logprobs.astype("<f4").tobytes())
+    path.write_bytes(format_tables(tables))
 
 
-def read_tables(bundle: Bundle) -> Tables | None:
-    manifest = bundle.manifest
-    if manifest.speculation is None:
-        return None
-    file = bundle.file(manifest.speculation.tables)
-    return read_tables_file(file, manifest.target.architecture.vocabulary)
+def format_tables(tables: Tables) -> bytes:
+    header = _HEADER.pack(_MAGIC, _VERSION, len(tables.ranking), *tables.successors.shape)
+    integers = (each.astype("<i4") for each in (tables.ranking, tables.keys, tables.successors))
+    return b"".join(
+        [header, *(each.tobytes() for each in integers), tables.logprobs.astype("<f4").tobytes()]
+    )
+
+
+def read_tables(bundle: Bundle, model: StoredModel | None = None) -> Tables | None:
+    """A draft has its own only if it has its own tokenizer."""
+    model, learnt = model or bundle.manifest.target, bundle.manifest.speculation
+    if learnt and (
+        name := learnt.tables if bundle.manifest.is_target(model) else learnt.draft_tables
+    ):
+        return read_tables_file(bundle.file(name), model.architecture.vocabulary)
+    return None
 
 
 def read_tables_file(file: OpenFile, vocabulary: int) -> Tables:
     if file.size > _MAX_BYTES:
         raise EdgespecError(f"{file.path} is larger than {_MAX_BYTES >> 20} MB")
-    path, content = file.path, file.read()
+    return parse_tables(file.read(), file.path, vocabulary)
+
+
+def parse_tables(content: bytes, path: Path, vocabulary: int) -> Tables:
     damaged = EdgespecError(f"{path} is damaged; export the bundle again")
     magic, version, ranked, keys, width = _HEADER.unpack_from(content.ljust(_HEADER.size))
     if magic == _MAGIC and version > _VERSION:

@@ -15,7 +15,7 @@ from edgespec.runtime.settings import Settings
 
 
 def bench(
-    loading: Loading,
+    loading: Annotated[Loading, "keep_tables"],
     reporting: Reporting,
     against: Annotated[
         str,

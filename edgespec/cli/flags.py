@@ -19,7 +19,7 @@ from edgespec.options import REQUIRED, as_flag
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 System = Annotated[str | None, Option(help="A system message to begin with.")]
 
-_PLAIN_TYPES = (bool, int, float, str, int | None, Path | None)
+_PLAIN_TYPES = (bool, int, float, str, int | None, float | None, Path | None)
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -134,11 +134,14 @@ def _draft_facts(contents: Contents, draft: ModelContents) -> Facts:
     agreement = "not measured"
     if contents.draft_agreement is not None:
         agreement = f"{percent(contents.draft_agreement)} of first choices are the target's"
+    curve = [f"{percent(share)} at {minutes:.1f}" for minutes, share in contents.draft_fitting]
     return [
         *_model_facts(draft),
+        ("Tokens", "its own" if contents.draft_has_own_tokens else "the target's"),
         ("Head", head),
         ("Cost", f"{share} of the target's bytes a pass"),
         ("Agreement", agreement),
+        ("Fitting", f"held-out agreement by minutes: {', '.join(curve)}" if curve else "none"),
     ]
 
 

@@ -6,7 +6,7 @@ from edgespec.cli.terminal import open_model, say
 from edgespec.loading import Loading
 
 
-def pull(loading: Annotated[Loading, "threads", "context", "kv"]) -> None:
+def pull(loading: Annotated[Loading, "threads", "context", "kv", "keep_tables"]) -> None:
     """Download a model, and prepare all that its first run would."""
     with open_model(loading) as model:
         say(f"{model.name} is ready to run, on the {model.backend} backend")

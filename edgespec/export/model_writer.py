@@ -10,9 +10,8 @@ import numpy as np
 from edgespec.bundle.layout import TRIMMED_HEAD, head_name
 from edgespec.bundle.manifest import Precision, StoredModel, Text
 from edgespec.bundle.reading import Tensors
-from edgespec.errors import EdgespecError, UsageError
+from edgespec.errors import UsageError
 from edgespec.export.hf.checkpoint import Checkpoint
-from edgespec.export.hf.tokens import read_token_ids
 from edgespec.export.onnx.graphs import write_graphs
 from edgespec.export.weight_file import (
     Progress,
@@ -76,11 +75,11 @@ def round_model(
     return Tensors(model, encoding(tensors, read, quantize))
 
 
-def copy_text(checkpoint: Checkpoint, folder: Path) -> Text:
-    tokenizer, template = "tokenizer.json", None
+def copy_text(checkpoint: Checkpoint, folder: Path, prefix: str = "") -> Text:
+    tokenizer, template = f"{prefix}tokenizer.json", None
     (folder / tokenizer).write_bytes(checkpoint.tokenizer_file.read())
     if checkpoint.chat_template is not None:
-        template = "chat_template.jinja"
+        template = f"{prefix}chat_template.jinja"
         (folder / template).write_bytes(checkpoint.chat_template.encode(errors="replace"))
     return Text(tokenizer, template, checkpoint.special_tokens, checkpoint.codec.stop_tokens)
 
@@ -90,23 +89,3 @@ def copy_licences(checkpoint: Checkpoint, folder: Path, role: Role) -> None:
     for path in checkpoint.licence_files:
         destination.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, destination / path.name)
-
-
-def check_same_tokens(target: Checkpoint, draft: Checkpoint) -> None:
-    """Refuse a draft whose token ids mean something else. Heads may be padded differently."""
-    wanted, found = (
-        read_token_ids(checkpoint.tokenizer_file, checkpoint.architecture.vocabulary)
-        for checkpoint in (target, draft)
-    )
-    # A token in the padding of only one of the two heads can be neither drafted nor misread.
-    shared = min(target.architecture.vocabulary, draft.architecture.vocabulary)
-    differing = [
-        (index, token) for token, index in wanted.items() ^ found.items() if index < shared
-    ]
-    if differing:
-        _, token = min(differing)
-        raise EdgespecError(
-            f"{draft.name} cannot draft for {target.name}, as their tokenizers differ: "
-            f"{token!r} is {wanted.get(token, 'absent')} in the target "
-            f"and {found.get(token, 'absent')} in the draft"
-        )

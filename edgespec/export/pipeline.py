@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import importlib.util
+import math
 import os
 import shutil
 from collections.abc import Sequence
@@ -17,19 +19,19 @@ from edgespec.bundle.reading import open_bundle
 from edgespec.bundle.tables import write_tables
 from edgespec.bundle.writing import staged_folder, workspace, write_manifest
 from edgespec.cache import entry_name, file_states
-from edgespec.errors import EdgespecError
+from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.calibrate import calibration
 from edgespec.export.calibrate.answers import Sample
 from edgespec.export.calibrate.calibration import Calibration
 from edgespec.export.calibrate.conversion import describe_conversion, kept_precisions
 from edgespec.export.calibrate.target import refine_target
+from edgespec.export.draft.respelling import Respelling
 from edgespec.export.draft.successors import successor_tables
 from edgespec.export.draft.vocabulary import rank_tokens
-from edgespec.export.draft.writing import add_draft
+from edgespec.export.draft.writing import DraftWriter
 from edgespec.export.early_exit.preparation import prepare_early_exit
 from edgespec.export.hf.checkpoint import Checkpoint, open_checkpoint
 from edgespec.export.model_writer import (
-    check_same_tokens,
     copy_licences,
     copy_text,
     round_model,
@@ -40,6 +42,7 @@ from edgespec.export.recipe import EXPORTER_VERSION, Recipe
 from edgespec.export.resuming import resumable_folder
 from edgespec.export.uncalibrated import write_uncalibrated
 from edgespec.names import locate
+from edgespec.names.drafts import is_auto, known_draft
 from edgespec.progress import Progress, by_bytes, silent
 from edgespec.runtime.sequence import CachedSequence
 from edgespec.sources import Bundled
@@ -93,13 +96,21 @@ class Export:
             # The tables and the draft's head spell out their text, and bundles get shared.
             self._tabled = calibration.prepare(target, None)
         if draft:
-            check_same_tokens(target, draft)
+            self._respelling = Respelling(target, draft)
+            if recipe.fit_draft:
+                _check_trainable(draft)
             _check_weights(draft)
 
     @classmethod
     def opening(cls, recipe: Recipe, progress: Progress) -> "Export":
         target = open_source(locate(recipe.target, progress))
-        draft = open_source(locate(recipe.draft, progress)) if recipe.draft else None
+        name = recipe.draft
+        if is_auto(name):
+            body = (each for each in target.tensor_names if each.startswith("layers."))
+            name = known_draft(target.name, sum(math.prod(target.shape(each)) for each in body))
+            if not name and (recipe.fit_draft or recipe.trim_vocab):
+                raise UsageError("there is no draft to fit or trim: name one with --draft")
+        draft = open_source(locate(name, progress)) if name else None
         return cls(recipe, target, draft, progress)
 
     def fill(self, folder: Path, *, early_exit: bool = True, keeps_answers: bool = False) -> Bundle:
@@ -152,7 +163,7 @@ class Export:
                 with_fixed = write_graphs(folder, "draft", manifest.draft, fixed_kinds=fixed)
                 manifest = dataclasses.replace(manifest, draft=with_fixed)
             if keeps_answers:
-                calibration.save(text, folder / _ANSWERS_NAME)
+                calibration.save_samples(text.samples, folder / _ANSWERS_NAME)
             return write_manifest(folder, manifest)
 
     def extend(self, base: Bundle, folder: Path) -> Bundle:
@@ -193,15 +204,15 @@ class Export:
         for text, name, needed_tokens in jobs:
             if not calibration.restore(text, work / name):
                 calibration.answer(text, bundle, needed_tokens, self._progress)
-                calibration.save(text, work / name)
+                calibration.save_samples(text.samples, work / name)
 
     def _with_draft(self, manifest: Manifest, folder: Path, work: Path) -> Manifest:
         if not self.draft:
             return manifest
-        texts = self._text, self._tabled
-        manifest = add_draft(
-            manifest, self.draft, self._recipe, *texts, folder, work / "draft", self._progress
+        writer = DraftWriter(
+            manifest, self.draft, self._respelling, self._recipe, folder, self._progress
         )
+        manifest = writer.add(self._text, self._tabled, work)
         assert manifest.draft
         _check_output(write_manifest(folder, manifest), manifest.draft, self._text)
         return manifest
@@ -212,6 +223,14 @@ def _check_apart(recipe: Recipe, destination: Path) -> None:
         place = Path(os.path.realpath(os.path.expanduser(source)))  # noqa: PTH111 - it never raises
         if os.path.lexists(place) and place.is_relative_to(os.path.realpath(destination)):
             raise EdgespecError(f"{destination} holds the export's own source: name a new folder")
+
+
+def _check_trainable(draft: Checkpoint) -> None:
+    if draft.folder.is_file():
+        raise UsageError(f"--fit-draft trains a checkpoint, and {draft.folder} is a GGUF file")
+    for package in ("torch", "transformers"):
+        if importlib.util.find_spec(package) is None:
+            raise EdgespecError(f"--fit-draft needs {package}: install edgespec's `fit` extra")
 
 
 def _check_weights(checkpoint: Checkpoint) -> None:

@@ -8,7 +8,16 @@ from edgespec.bundle.kinds import Name
 from edgespec.bundle.layout import KV_MODES, MATRIX_PRECISIONS
 from edgespec.bundle.manifest import Precision
 from edgespec.errors import UsageError
-from edgespec.options import REQUIRED, as_flag, check_integer, check_options, one_of, option, whole
+from edgespec.options import (
+    REQUIRED,
+    as_flag,
+    between,
+    check_integer,
+    check_options,
+    one_of,
+    option,
+    whole,
+)
 
 # Raise it whenever the same inputs should give another export: cached ones are then made again.
 EXPORTER_VERSION = 3
@@ -16,6 +25,7 @@ EXPORTER_VERSION = 3
 _CALIBRATION_TOKENS = {"none": 0, "quick": 1536, "best": 6144}
 EFFORTS = tuple(_CALIBRATION_TOKENS)
 _ADAPTER_TOKENS = 32768
+_MOST_FITTING_MINUTES = 7 * 24 * 60
 _FIXED_CONTEXT, _MOST_FIXED_ROWS, _MOST_FIXED_GRAPHS = 1024, 256, 8
 
 
@@ -33,7 +43,7 @@ class Recipe:
         "A checkpoint folder, a GGUF file, owner/repo[@revision][:TAG] or ollama:NAME.",
         metavar="MODEL",
     )
-    draft: Name | None = option(None, "A small model with the same tokens.", metavar="MODEL")
+    draft: Name | None = option(None, "A small model, or auto to have one chosen.", metavar="MODEL")
     weights: Precision | None = option(
         None,
         "int4, int8 or f16. By default int4, but no second rounding below 8 bits.",
@@ -65,15 +75,24 @@ class Recipe:
     tables_from_calibration: bool = option(
         False, "Fit the drafting tables to that text too. It can then be read from the bundle."
     )
+    fit_draft: float | None = option(
+        None,
+        "The time for teaching the draft its target. Needs torch.",
+        between(0.01, _MOST_FITTING_MINUTES),
+        metavar="MINUTES",
+    )
 
     def __post_init__(self) -> None:
         check_options(self, as_flag)
         if self.trim_vocab and self.draft is None:
             raise UsageError("--trim-vocab trims the draft's head, so it needs --draft")
+        if self.fit_draft and self.draft is None:
+            raise UsageError("--fit-draft teaches a draft, so it needs --draft")
         if self.effort == "best" and self.precision != "int4":
             raise UsageError("--effort best improves 4-bit rounding, so it needs --weights int4")
         fitted = {"--calibration": self.calibration, "--lora-drop": self.lora_drop}
-        for flag, value in (fitted | {"--trim-vocab": self.trim_vocab}).items():
+        drafting = {"--trim-vocab": self.trim_vocab, "--fit-draft": self.fit_draft}
+        for flag, value in (fitted | drafting).items():
             if value and self.effort == "none":
                 raise UsageError(f"{flag} needs calibration, so it cannot go with --effort none")
         if self.tables_from_calibration and self.calibration is None:

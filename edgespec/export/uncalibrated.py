@@ -7,6 +7,8 @@ from edgespec.bundle.layout import head_name, with_cache
 from edgespec.bundle.manifest import Bundle, Manifest, Precision, StoredModel
 from edgespec.bundle.writing import write_manifest
 from edgespec.export.calibrate.conversion import kept_precisions
+from edgespec.export.draft.respelling import Respelling
+from edgespec.export.draft.writing import draft_text
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.model_writer import Role, copy_licences, copy_text, round_model
 from edgespec.export.onnx.graphs import write_graphs
@@ -48,6 +50,7 @@ def write_uncalibrated(
         stored,
         copy_text(target, folder),
         draft=write(draft, "draft", None, "int8") if draft else None,
+        draft_text=draft_text(Respelling(target, draft), draft, folder) if draft else None,
         settings={"weights": recipe.precision, "effort": recipe.effort},
     )
     return write_manifest(folder, manifest)

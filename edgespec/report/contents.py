@@ -40,6 +40,8 @@ class Contents:
     target: ModelContents
     draft: ModelContents | None
     draft_agreement: float | None
+    draft_has_own_tokens: bool
+    draft_fitting: list[tuple[float, float]]  # (minutes, held-out agreement)
     calibrated: bool  # it has a token ranking and successor tables
     chat_template: bool
     settings: dict[str, str]
@@ -80,6 +82,8 @@ def read_contents(bundle: Bundle) -> Contents:
         target=_model_contents(bundle, manifest.target, "target"),
         draft=_model_contents(bundle, manifest.draft, "draft") if manifest.draft else None,
         draft_agreement=manifest.speculation.draft_agreement if manifest.speculation else None,
+        draft_has_own_tokens=manifest.draft_text is not None,
+        draft_fitting=list(manifest.speculation.fitting) if manifest.speculation else [],
         calibrated=manifest.speculation is not None,
         chat_template=manifest.text.chat_template is not None,
         settings=manifest.settings,

@@ -32,9 +32,10 @@ from edgespec.runtime.results import Chunk, Result
 from edgespec.runtime.scheduler import Scheduler
 from edgespec.runtime.settings import Settings
 from edgespec.runtime.speculate.common import common_tables
-from edgespec.runtime.speculate.drafters.draft_model import DraftModel
+from edgespec.runtime.speculate.drafters.choosing import model_drafter
+from edgespec.runtime.speculate.kept_tables import KeptTables
 from edgespec.runtime.speculate.speculation import Speculation
-from edgespec.sources import Bundled, Source, check_same_tokens
+from edgespec.sources import Bundled, Source
 from edgespec.text.codec import PromptTooLong
 from edgespec.text.grammar import GrammarFactory
 
@@ -58,6 +59,7 @@ class Model:
         kv: str | None = None,
         files: Iterable[OpenFile] = (),
         search: Callable[[Backend], EarlyExit] | None = None,
+        keep_tables: str | os.PathLike[str] | None = None,
     ) -> None:
         """`draft` takes the place of the source's own. `files` are closed with the model.
 
@@ -73,21 +75,20 @@ class Model:
         self._search = search if is_native else None
         if context is not None:
             check_integer("context", context, 1, source.facts.context)
-        if draft:
-            check_same_tokens(source, draft, "draft for")
         with contextlib.ExitStack() as closing:
             for file in files:
                 closing.callback(file.close)
+            kept = None if keep_tables is None else KeptTables(keep_tables, source)
             drafter, tables = None, source.tables or common_tables(source)
             if self.draft_source:
                 backend = (draft_hardware or hardware).open(
                     self.draft_source, context or source.facts.context
                 )
                 closing.callback(backend.close)
-                drafter = DraftModel(backend, self.draft_source, source, tables)
+                drafter = model_drafter(backend, self.draft_source, source, tables)
             self.target = hardware.open(source, context, kv)
             closing.callback(self.target.close)
-            self.speculation = Speculation(self.target, tables, drafter, self.depths)
+            self.speculation = Speculation(self.target, tables, drafter, self.depths, kept=kept)
             control_tokens = frozenset({*self.codec.tokenizer.special_ids, *self.codec.stop_tokens})
             self.scheduler = Scheduler(
                 self.target, self.speculation, control_tokens, closing.pop_all().close
@@ -95,6 +96,8 @@ class Model:
         self.warned_of: set[EarlyExitSetting] = set()
         self._grammars: GrammarFactory | None = None
         self._forked = False
+        # Also for a model that is never closed.
+        self._save = kept and weakref.finalize(self, kept.save, *self.speculation.tables)
         _models.add(self)
 
     @property
@@ -164,6 +167,8 @@ class Model:
     def close(self) -> None:
         """Free the memory. A `Model` is also a context manager."""
         if not self._forked:
+            if self._save:
+                self._save()
             self.scheduler.close()
 
     def __enter__(self) -> Self:
@@ -275,6 +280,8 @@ def _abandon_models() -> None:
     """A child has none of the engines' threads, and freeing an engine would wait for them."""
     for model in _models:
         model._forked = True
+        if model._save:
+            model._save.detach()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(model))
 
 

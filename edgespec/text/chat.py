@@ -6,6 +6,7 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from edgespec.errors import EdgespecError, UsageError
@@ -64,6 +65,18 @@ class ChatFormat:
         if call != self._sample([user, _CALL], [_TOOL]):  # some templates always ask for more
             ends += [end for end in controls(call)[-1:] if call.rstrip().endswith(end)]
         return [self._controls[end] for end in ends]
+
+    @cached_property
+    def frames(self) -> dict[tuple[str, str], str]:
+        """What the template writes between two roles' messages. The start and end have none."""
+        system, (user, answer, question) = {"role": "system", "content": _MARK.format(3)}, _TURNS
+        frames: dict[tuple[str, str], str] = {}
+        for turns in ([system, user], [user, answer, question]):
+            parts = _MARKS.split(self._sample(turns))[::2]
+            roles = ["", *(turn["role"] for turn in turns), ""]
+            if len(parts) == len(turns) + 1:
+                frames |= dict(zip(pairwise(roles), parts, strict=True))
+        return frames
 
     def all_shown(self, messages: Objects, tools: Objects | None) -> Objects:
         """Templates pass over roles that they do not know, or that stand in the wrong place.

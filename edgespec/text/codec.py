@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from edgespec.bundle.manifest import Bundle
+from edgespec.bundle.manifest import Bundle, StoredModel
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.text.chat import ChatFormat
 from edgespec.text.contract import Tokenizer, check_unicode
@@ -41,11 +41,12 @@ class TextCodec:
         """`rows` are those of the model's embedding, which may lack some added tokens."""
         self.tokenizer, self.template = tokenizer, template
         self.chat = ChatFormat(tokenizer, template) if template else None
-        self._listed_stops, self._rows = tuple(stop_tokens), rows or tokenizer.size
+        self._listed_stops, self.rows = tuple(stop_tokens), rows or tokenizer.size
 
     @classmethod
-    def from_bundle(cls, bundle: Bundle) -> TextCodec:
-        text, rows = bundle.manifest.text, bundle.manifest.target.architecture.vocabulary
+    def from_bundle(cls, bundle: Bundle, model: StoredModel | None = None) -> TextCodec:
+        model = model or bundle.manifest.target
+        text, rows = bundle.manifest.text_of(model), model.architecture.vocabulary
         template = None
         if text.chat_template is not None:
             file = bundle.file(text.chat_template)
@@ -59,7 +60,7 @@ class TextCodec:
     @cached_property
     def stop_tokens(self) -> tuple[int, ...]:
         """Fine-tunes often end a turn with a token that none of their files lists."""
-        ends = [token for token in (self.chat.turn_ends if self.chat else ()) if token < self._rows]
+        ends = [token for token in (self.chat.turn_ends if self.chat else ()) if token < self.rows]
         return tuple(dict.fromkeys([*self._listed_stops, *ends]))
 
     def encode_prompt(
@@ -86,7 +87,7 @@ class TextCodec:
             raise UsageError("the prompt is empty")
         if context is not None and len(tokens) > context:
             raise PromptTooLong(len(tokens), context)
-        if (highest := max(tokens)) >= self._rows:
+        if (highest := max(tokens)) >= self.rows:
             name = self.tokenizer.token_bytes(highest).decode(errors="replace")
             raise UsageError(
                 f"the prompt holds the token {name!r:.60}, which the model has no row for"

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 import tiny_models
@@ -12,7 +10,6 @@ from edgespec.errors import EdgespecError, UsageError
 from edgespec.export import weight_file
 from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import (
-    check_same_tokens,
     copy_licences,
     copy_text,
     round_model,
@@ -93,15 +90,3 @@ def test_a_weight_too_large_to_store_is_named(precision, tmp_path):
     save_file(weights, path)
     with pytest.raises(EdgespecError, match=r"head: a weight of 1e\+09"):
         write_model(round_model(open_checkpoint(str(tmp_path)), "target", precision), tmp_path)
-
-
-def test_a_draft_needs_the_same_ids_but_not_the_same_padding(tmp_path):
-    target, draft = tiny(tmp_path / "big"), tiny(tmp_path / "small", vocab_size=384)
-    check_same_tokens(target, draft)
-    tokenizer = json.loads(draft.tokenizer_file.read())
-    ids = tokenizer["model"]["vocab"]
-    ids["a"], ids["b"] = ids["b"], ids["a"]
-    draft.tokenizer_file.path.write_text(json.dumps(tokenizer))
-    draft = open_checkpoint(draft.folder)
-    with pytest.raises(EdgespecError, match=r"small cannot draft for big.*'a' is 67 .* 68 "):
-        check_same_tokens(target, draft)

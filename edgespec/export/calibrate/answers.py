@@ -13,7 +13,7 @@ from edgespec.runtime.sequence import CachedSequence
 from edgespec.runtime.speculate.drafters.contract import NOTED_TOKENS
 from edgespec.text.codec import TextCodec
 
-_BATCH = 16  # answers written side by side, as branches of one tree
+BATCH = 16  # answers written side by side, as branches of one tree
 ANSWER_TOKENS = 176
 _PROMPT_TOKENS = 512
 _TEMPERATURE = 0.6  # greedy answers would repeat themselves
@@ -52,11 +52,12 @@ def write_answers(
     samples: Sequence[Sample],
     stop_tokens: Collection[int],
     expired: Callable[[], bool],
+    seed: int = 0,
 ) -> Iterator[Sample]:
     """Fill in the samples, a batch at a time, until time has expired."""
     sequence = CachedSequence(backend)
-    for first in range(0, len(samples), _BATCH):
-        batch = samples[first : first + _BATCH]
+    for first in range(0, len(samples), BATCH):
+        batch = samples[first : first + BATCH]
         for text in (sample for sample in batch if sample.is_text):
             if not expired():
                 text.top, text.logprobs = read_through(
@@ -64,7 +65,7 @@ def write_answers(
                 )
         prompts = [sample for sample in batch if not sample.is_text]
         if prompts and not expired():
-            _answer_together(sequence, prompts, stop_tokens, expired, seed=first)
+            _answer_together(sequence, prompts, stop_tokens, expired, seed + first)
         yield from (sample for sample in batch if sample.top)
 
 

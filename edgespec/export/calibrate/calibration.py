@@ -86,13 +86,18 @@ def answer(
     progress(calibration.stage, 1)
 
 
-def save(calibration: Calibration, path: Path) -> None:
-    rows = [(s.tokens, s.start, s.is_text, s.top, s.logprobs) for s in calibration.samples]
+def save_samples(samples: list[Sample], path: Path) -> None:
+    rows = [(s.tokens, s.start, s.is_text, s.top, s.logprobs) for s in samples]
     save_arrays(path, {"samples": np.frombuffer(zlib.compress(json.dumps(rows).encode(), 1), "u1")})
 
 
+def load_samples(path: Path) -> list[Sample] | None:
+    if not (saved := load_arrays(path)):
+        return None
+    return [Sample(*fields) for fields in json.loads(zlib.decompress(saved["samples"].tobytes()))]
+
+
 def restore(calibration: Calibration, path: Path) -> bool:
-    if saved := load_arrays(path):
-        rows = json.loads(zlib.decompress(saved["samples"].tobytes()))
-        calibration.samples[:] = [Sample(*fields) for fields in rows]
-    return bool(saved)
+    if samples := load_samples(path):
+        calibration.samples[:] = samples
+    return bool(samples)

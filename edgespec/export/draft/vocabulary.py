@@ -27,7 +27,9 @@ def rank_tokens(
         # The square root favours tokens that are plausible in many answers.
         sightings = np.zeros(vocabulary)
         if sample.top:
-            np.add.at(sightings, np.array(sample.top), np.exp(sample.logprobs))
+            np.add.at(
+                sightings, np.concatenate(sample.top), np.exp(np.concatenate(sample.logprobs))
+            )
         if sample.is_text:
             np.add.at(sightings, sample.tokens, 1)
         use += np.sqrt(sightings)
@@ -53,10 +55,14 @@ def fastest_head_rows(
     always: Collection[int],
     target: StoredModel,
     draft: StoredModel,
+    ranked: int,
 ) -> int:
-    """The size with the best memory-bound speed-up, or 0 if that is the whole head's."""
-    vocabulary = min(target.architecture.vocabulary, draft.architecture.vocabulary)
-    needed = np.array(_rows_needed(samples, hits, always, target.architecture.vocabulary))
+    """The size with the best memory-bound speed-up, or 0 if that is the whole head's.
+
+    The samples' tokens are of a vocabulary of size `ranked`.
+    """
+    vocabulary = min(ranked, draft.architecture.vocabulary)
+    needed = np.array(_rows_needed(samples, hits, always, ranked))
     positions = max(sum(map(len, hits)), 1)
 
     def speed(rows: int) -> float:

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -47,6 +48,28 @@ class StoredRows(Protocol):
 
     def read_exactly(self, first_row: int, rows: int) -> Quantized | None:
         """None unless it is on one of our own grids."""
+
+
+@dataclass(frozen=True)
+class LowRankUpdate:
+    """Adds `out @ inward` to a stored matrix."""
+
+    out: NDArray[np.float32]
+    inward: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class _UpdatedRows:
+    stored: StoredRows
+    update: LowRankUpdate
+    quantized_as: None = None
+
+    def read(self, first_row: int, rows: int) -> NDArray[np.float32]:
+        added = self.update.out[first_row : first_row + rows] @ self.update.inward
+        return self.stored.read(first_row, rows) + added
+
+    def read_exactly(self, first_row: int, rows: int) -> None:
+        return None
 
 
 @dataclass(frozen=True)
@@ -105,6 +128,15 @@ class Checkpoint:
                 "activations overflow; the checkpoint is damaged, or its training diverged"
             )
         return values + np.float32(part.offset) if part.offset else values
+
+    def updated(self, updates: Mapping[str, LowRankUpdate]) -> "Checkpoint":
+        """The updates are by the names that transformers gives to the matrices."""
+        by_name, parts = {_plain(name): update for name, update in updates.items()}, {}
+        for name, part in self._parts.items():
+            if isinstance(stored := part.stored, ShardTensor) and _plain(stored.name) in by_name:
+                part = replace(part, stored=_UpdatedRows(stored, by_name[_plain(stored.name)]))
+            parts[name] = part
+        return replace(self, _parts=parts)
 
     def quantized_as(self, name: str) -> tuple[str, float] | None:
         return self._parts[name].stored.quantized_as
@@ -171,6 +203,10 @@ def _locate(source: Name) -> tuple[str, Path, list[str]]:
     raise EdgespecError(f"{source} does not exist")
 
 
+def _plain(name: str) -> str:
+    return _DECODER_PREFIX.sub("", _WRAPPERS.sub("", name))
+
+
 def _by_plain_name(tensors: dict[str, ShardTensor]) -> dict[str, ShardTensor]:
     stored: dict[str, ShardTensor] = {}
     for name, tensor in tensors.items():
@@ -178,7 +214,7 @@ def _by_plain_name(tensors: dict[str, ShardTensor]) -> dict[str, ShardTensor]:
             raise adapter_refusal(f"{tensor.path} holds {name:.120}, a part of")
         if name.endswith(".qweight"):
             raise quantised_refusal(f"{tensor.path} holds {name:.120}")
-        first = stored.setdefault(_DECODER_PREFIX.sub("", _WRAPPERS.sub("", name)), tensor)
+        first = stored.setdefault(_plain(name), tensor)
         if first is not tensor:
             raise EdgespecError(f"{tensor.path}: {first.name} and {name} are the same tensor")
     return stored

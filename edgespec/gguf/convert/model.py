@@ -149,19 +149,24 @@ def write_gguf_folder(
     progress: Progress,
 ) -> None:
     manifest, extra = bundle.manifest, dict[str, Any]({keys.CACHE: kv} if kv else {})
+    learnt = manifest.speculation
+
+    def listed(*names: str | None) -> list[str]:
+        return [f"{manifest.files[name].sha256} {name}" for name in names if name]
+
     progress(_STAGE, 0)
-    if learnt := manifest.speculation:
+    if learnt:
+        for name in filter(None, (learnt.tables, learnt.draft_tables)):
+            shutil.copyfile(bundle.folder / name, folder / name)
+        licensed = [name for name in manifest.files if name.startswith("licences/")]
         extra[keys.TABLES] = learnt.tables
-        shutil.copyfile(bundle.folder / learnt.tables, folder / learnt.tables)
-        copied = [
-            name for name in manifest.files if name == learnt.tables or name.startswith("licences/")
-        ]
-        extra[keys.FILES] = [f"{manifest.files[name].sha256} {name}" for name in copied]
+        extra[keys.FILES] = listed(*licensed, learnt.tables, learnt.draft_tables)
         if learnt.draft_agreement is not None:
             extra[keys.AGREEMENT] = float(learnt.draft_agreement)
     if draft and manifest.draft:
-        extra[keys.DRAFT] = keys.DRAFT_NAME
-        write_stored(folder / keys.DRAFT_NAME, draft, bundle, manifest.draft, {})
+        extra[keys.DRAFT], tables = keys.DRAFT_NAME, learnt and learnt.draft_tables
+        own = {keys.TABLES: tables, keys.FILES: listed(tables)} if tables else {}
+        write_stored(folder / keys.DRAFT_NAME, draft, bundle, manifest.draft, own)
         if trimmed_rows(manifest.draft):
             extra[keys.TRIMMED_DRAFT] = keys.TRIMMED_NAME
             write_trimmed(folder / keys.TRIMMED_NAME, draft, bundle, manifest.draft)

@@ -83,11 +83,15 @@ def sweep_head_sizes(
             seconds[size] += [pass_seconds(sequence, 1, context) for _ in range(_PASS_REPEATS)]
         progress((turn + 1) / len(timed))
     runner.use_head(runner.own_head_rows)
+    prompts, spelt = (
+        [[piece for token in text for piece in draft.pieces(token)] for text in texts]
+        for texts in ([case.prompt for case in cases], answers)
+    )
     return [
         TrimPoint(
             rows=size,
             chosen=size == own,
-            coverage=_coverage(set(draft.ranking[:size]), cases, answers),
+            coverage=_coverage(set(draft.ranking[:size]), prompts, spelt),
             draft_bytes=stored.facts.pass_bytes(size),
             draft_pass_seconds=median(seconds[size]),
             tokens_a_pass=tokens_a_pass(trials[size]),
@@ -98,9 +102,9 @@ def sweep_head_sizes(
     ]
 
 
-def _coverage(head: set[int], cases: Sequence[Case], answers: Sequence[Sequence[int]]) -> float:
+def _coverage(head: set[int], prompts: list[list[int]], answers: list[list[int]]) -> float:
     missed = sum(
-        len(set(answer) - head - set(case.prompt))  # once written, a token is in the head too
-        for case, answer in zip(cases, answers, strict=True)
+        len(set(answer) - head - set(prompt))  # once written, a token is in the head too
+        for prompt, answer in zip(prompts, answers, strict=True)
     )
     return 1 - missed / sum(map(len, answers))

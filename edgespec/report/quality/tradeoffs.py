@@ -28,7 +28,7 @@ from edgespec.runtime.early_exit import (
 )
 from edgespec.runtime.model import Model
 from edgespec.runtime.results import Result
-from edgespec.sources import Bundled, check_same_tokens
+from edgespec.sources import Bundled, first_different_token
 
 _USUAL = (
     *(SkipDecode(1.05), SkipDecode(), SkipDecode(1.5), SkipDecode(2)),
@@ -161,9 +161,15 @@ def _open_smaller(
 ) -> Model | None:
     if name is not None:
         smaller = dataclasses.replace(loading, source=name, draft=None, context=None).open(progress)
-        check_same_tokens(model.source, smaller.source, "be compared with")
+        if (token := first_different_token(model.source, smaller.source)) is not None:
+            smaller.close()
+            raise EdgespecError(
+                f"{smaller.name} cannot be compared with {model.name}: "
+                f"their tokenizers differ at token {token}"
+            )
         return smaller
-    draft = model.draft_source
+    if not (draft := model.draft_source) or first_different_token(model.source, draft) is not None:
+        return None
     if isinstance(draft, Bundled) and (model.backend == "native" or not draft.facts.trimmed_rows):
         return Model(draft.untrimmed(), model.hardware)
     return None

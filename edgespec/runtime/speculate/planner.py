@@ -183,7 +183,7 @@ class Planner:
         for node, features in zip(unseen, draft.propose(history, unseen[:count]), strict=False):
             self._ranker.expand(node, history, features)
         budget.costs.record(riding + count, position, self._clock() - started)
-        self.draft_passes += 1
+        self.draft_passes += draft.passes
         return uncertainty
 
 

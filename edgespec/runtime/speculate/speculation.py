@@ -17,6 +17,7 @@ from edgespec.runtime.speculate.drafters.draft_model import DraftModel
 from edgespec.runtime.speculate.drafters.recycling import RecyclingDrafter
 from edgespec.runtime.speculate.drafters.shallow import shallow_drafter
 from edgespec.runtime.speculate.drafters.suffix import SuffixDrafter
+from edgespec.runtime.speculate.kept_tables import KeptTables
 from edgespec.runtime.speculate.planner import Planner
 
 _LACKING = {
@@ -34,13 +35,13 @@ class Speculation:
         draft: DraftModel | None,
         depths: Depths | None,
         clock: Callable[[], float] = time.perf_counter,
+        kept: KeptTables | None = None,
     ) -> None:
-        self.target, self.draft, self.clock = target, draft, clock
-        offered = {
-            "suffix": SuffixDrafter(),
-            "recycle": RecyclingDrafter(tables),
-            "draft": draft,
-        }
+        self.target, self.draft, self.clock, self._kept = target, draft, clock, kept
+        self.tables = SuffixDrafter(), RecyclingDrafter(tables)
+        if kept:
+            kept.teach(*self.tables)
+        offered = {"suffix": self.tables[0], "recycle": self.tables[1], "draft": draft}
         self.drafters: dict[str, Drafter] = {name: each for name, each in offered.items() if each}
         self.offer_self(depths)
         self.costs = costs_of(target)
@@ -97,8 +98,10 @@ class Speculation:
         )
 
     def reset(self) -> None:
-        """Forget all about past text. The cost of a pass is the device's, so it stays."""
+        """Forget the text since loading. The cost of a pass is the device's, so it stays."""
         for drafter in self.drafters.values():
             drafter.reset()
+        if self._kept:
+            self._kept.teach(*self.tables)
         for acceptance in self._acceptance.values():
             acceptance.reset()

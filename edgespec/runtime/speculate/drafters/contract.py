@@ -30,6 +30,7 @@ class Drafter:
 
     # Of one whose passes cost time, and which is asked only where that pays.
     budget: DraftBudget | None = None
+    passes = 1  # that its last proposal took
 
     def for_sequence(self, target: CachedSequence) -> "Drafter":
         """A drafter that keeps state about one conversation returns a copy to hold that."""

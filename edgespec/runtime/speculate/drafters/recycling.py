@@ -18,7 +18,7 @@ class RecyclingDrafter(Drafter):
     def __init__(self, tables: Tables | None) -> None:
         self._tables = tables
         self._stored_rows = tables.rows_by_key() if tables else {}
-        self._live: dict[Context, tuple[list[int], list[float]]] = {}
+        self.live: dict[Context, tuple[list[int], list[float]]] = {}
 
     def propose(self, history: Sequence[int], nodes: Sequence[Node]) -> list[list[Features]]:
         return [self._look_up(node.context) for node in nodes]
@@ -26,7 +26,7 @@ class RecyclingDrafter(Drafter):
     def _look_up(self, context: Context) -> list[Features]:
         features = []
         for length, kind in _LIVE_KINDS.items():
-            if successors := self._live.get(context[-length:]):
+            if successors := self.live.get(context[-length:]):
                 features.append(from_logprobs(kind, *successors))
                 break
         if tables := self._tables:
@@ -39,7 +39,7 @@ class RecyclingDrafter(Drafter):
         return features
 
     def observe(self, verdict: Verdict) -> None:
-        live = self._live
+        live = self.live
         if len(live) > _MAX_LIVE_ENTRIES:
             live.clear()
         # Last to first, so that where two rows share a key the likelier one stays.
@@ -48,4 +48,4 @@ class RecyclingDrafter(Drafter):
             live[context[-1:]] = live[context[-2:]] = tokens[:CANDIDATES], logprobs[:CANDIDATES]
 
     def reset(self) -> None:
-        self._live.clear()
+        self.live.clear()

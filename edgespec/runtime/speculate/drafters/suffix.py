@@ -3,6 +3,7 @@
 After SuffixDecoding (Oliaro et al., 2024), with a table of n-grams in place of a suffix tree.
 """
 
+from collections import deque
 from collections.abc import Sequence
 
 from edgespec.runtime.speculate.drafters.contract import Drafter, Verdict
@@ -16,6 +17,7 @@ _MAX_TOKENS = 16384  # bounds the table at about 12 MB
 class SuffixDrafter(Drafter):
     def __init__(self) -> None:
         self._followers: dict[int, tuple[int, ...]] = {}  # by an n-gram's hash, latest first
+        self.text: deque[int] = deque(maxlen=_MAX_TOKENS)  # that it has learnt from
 
     def propose(self, history: Sequence[int], nodes: Sequence[Node]) -> list[list[Features]]:
         return [self._look_up(node.context) for node in nodes]
@@ -42,6 +44,7 @@ class SuffixDrafter(Drafter):
         for end in range(max(start, len(history) - _MAX_TOKENS, 1), len(history)):
             context = tuple(history[max(end - CONTEXT_TOKENS, 0) : end])
             follower = (history[end],)
+            self.text += follower
             for length in _KINDS:
                 if length <= end:
                     key = hash(context[-length:])
@@ -52,3 +55,4 @@ class SuffixDrafter(Drafter):
 
     def reset(self) -> None:
         self._followers.clear()
+        self.text.clear()

@@ -1,0 +1,19 @@
+"""Makes the right kind of drafter of a draft model."""
+
+from edgespec.backends.contract import Backend
+from edgespec.bundle.tables import Tables
+from edgespec.runtime.speculate.common import common_tables
+from edgespec.runtime.speculate.drafters.draft_model import DraftModel
+from edgespec.runtime.speculate.drafters.spelling_draft import SpellingDraft
+from edgespec.sources import Source, first_different_token
+from edgespec.text.spelling import Spelling
+
+
+def model_drafter(backend: Backend, draft: Source, target: Source, tables: Tables) -> DraftModel:
+    """`tables` are the target's."""
+    ranking = tables.ranking.tolist()
+    if first_different_token(target, draft) is None:
+        return DraftModel(backend, draft, target, ranking)
+    spelling = Spelling(target.codec, draft.codec, draft.facts.source)
+    own_ranking = (draft.tables or common_tables(draft)).ranking.tolist()
+    return SpellingDraft(backend, draft, target, own_ranking, spelling, ranking)
