@@ -57,6 +57,7 @@ class Shape:
         layers: list[LayerShape],
         ropes: list[Rope],
         formats: dict[str, str],
+        fused: int,
     ) -> None: ...
 
 class Model:
@@ -97,13 +98,14 @@ class Sequence:
     def end_prompt(self) -> None: ...
     def extend_head(self, keep: int, tokens: Items[int], /) -> None: ...
 
-# sequence, tokens, parents, logits, steps, stream, taps, tapped: as in native/forward.h
+# sequence, tokens, parents, logits, steps, stream, taps, tapped, inputs: as in native/forward.h
 _Floats = NDArray[np.float32]
 _Segment = tuple[
     Sequence, Items[int], Items[int], _Floats,
-    NDArray[np.uint8] | None, _Floats | None, Items[int], _Floats | None,
+    NDArray[np.uint8] | None, _Floats | None, Items[int], _Floats | None, _Floats | None,
 ]  # fmt: skip
 
 class Batch:
     def __init__(self, model: Model, pool: Pool, kernels: str, /) -> None: ...
     def forward(self, segments: Items[_Segment], /) -> None: ...
+    def fuse(self, states: _Floats, stream: _Floats, /) -> None: ...

@@ -130,12 +130,27 @@ class Loading:
         if draft is None:
             return alone(), None
         is_checkpoint = kind_of(draft := locate(draft, progress)) == "checkpoint"
+        if is_checkpoint and (head := self._head(draft, alone, hardware)):
+            return alone(), head
         together = is_checkpoint and kind_of(name) == "checkpoint"
         if together and (pair := _exported([name, draft], hardware, progress, self.effort)):
             return pair, None
         return alone(), find_source(
             draft, hardware if is_checkpoint else Hardware(), progress, self.effort or "none"
         )
+
+    def _head(self, name: Name, target: Callable[[], Source], hardware: Hardware) -> Source | None:
+        """None unless the checkpoint is a trained draft head."""
+        from edgespec.export.hf.eagle import head_settings, read_head
+
+        if not (settings := head_settings(name)):
+            return None
+        is_native = hardware.choose("checkpoint").backend == "native"
+        if not (is_native and self.draft_provider in (None, "cpu") and target().tensors):
+            raise UsageError(
+                f"{name} is a draft head, so it and its target need the native backend"
+            )
+        return read_head(name, settings, target())
 
     def _draft_hardware(self, targets: Hardware, same_kind: bool) -> Hardware:
         """Beside a target on ONNX Runtime's CPU provider, "cpu" means that too."""

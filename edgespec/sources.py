@@ -8,6 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from edgespec.bundle import traffic
 from edgespec.bundle.kinds import Kind
 from edgespec.bundle.layout import TRIMMED_HEAD
@@ -34,6 +37,24 @@ class Facts:
     trimmed_rows: int = 0  # of a draft whose stored head is trimmed
     agreement: float | None = None  # of a draft with its own target
     fingerprint: str | None = None  # of the checkpoint that edgespec made it from
+
+    @classmethod
+    def of(cls, model: StoredModel, file_bytes: int, agreement: float | None = None) -> Facts:
+        head_row_bytes = traffic.head_of(model).nbytes // model.architecture.vocabulary
+        return cls(
+            source=model.source,
+            vocabulary=model.architecture.vocabulary,
+            hidden=model.architecture.hidden,
+            context=model.architecture.context,
+            precision=traffic.usual_precision(model),
+            file_bytes=file_bytes,
+            body_bytes=traffic.pass_bytes(model, 1) - head_row_bytes,
+            head_row_bytes=head_row_bytes,
+            body_weights=traffic.weight_count(model),
+            trimmed_rows=traffic.trimmed_rows(model),
+            agreement=agreement,
+            fingerprint=model.fingerprint,
+        )
 
     def pass_bytes(self, head_rows: int = 0) -> int:
         """With this many of the head's rows, or all for 0."""
@@ -76,22 +97,9 @@ class Bundled:
         self.model = model = model or manifest.target
         self.is_target = model is manifest.target
         self.text = manifest.text_of(model)
-        head_row_bytes = traffic.head_of(model).nbytes // model.architecture.vocabulary
         learnt = None if self.is_target else manifest.speculation
-        self.facts = Facts(
-            source=model.source,
-            vocabulary=model.architecture.vocabulary,
-            hidden=model.architecture.hidden,
-            context=model.architecture.context,
-            precision=traffic.usual_precision(model),
-            file_bytes=manifest.files[model.weights].size,
-            body_bytes=traffic.pass_bytes(model, 1) - head_row_bytes,
-            head_row_bytes=head_row_bytes,
-            body_weights=traffic.weight_count(model),
-            trimmed_rows=traffic.trimmed_rows(model),
-            agreement=learnt.draft_agreement if learnt else None,
-            fingerprint=model.fingerprint,
-        )
+        agreement = learnt.draft_agreement if learnt else None
+        self.facts = Facts.of(model, manifest.files[model.weights].size, agreement)
         self.tensors = tensors_of(bundle, model)
         self.draft = Bundled(bundle, manifest.draft) if self.is_target and manifest.draft else None
 
@@ -131,6 +139,31 @@ class OptimumFolder:
 
     def grammar_factory(self) -> GrammarFactory:
         return GrammarFactory(self.tokenizer_file, self.facts.vocabulary, self.codec.stop_tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class DraftHead:
+    """One layer that drafts from a target's hidden states. Its tensors lack what is listed here."""
+
+    kind: ClassVar[Kind] = "checkpoint"
+
+    location: Path
+    facts: Facts
+    tensors: Tensors
+    codec: TextCodec  # the target's
+    taps: tuple[int, ...]  # the target's layers whose outputs it reads
+    tokens: list[int]  # the target's token for each row of its head
+    embedding: NDArray[np.float16] | None  # unless it has the target's
+    token_norm: NDArray[np.float32]
+    state_norm: NDArray[np.float32]
+    fusing_norm: NDArray[np.float32] | None
+    norm_epsilon: float
+    adds_to_normalised: bool  # its attention's output, rather than to the state as it came
+    tables: None = None
+    draft: None = None
+
+    def grammar_factory(self) -> GrammarFactory:
+        raise NotImplementedError("a draft head only drafts")
 
 
 def first_different_token(target: Source, other: Source) -> int | None:

@@ -103,9 +103,10 @@ void bind_shape(nb::module_& module) {
   nb::class_<LayerShape>(module, "LayerShape").def(nb::init<AttentionShape, DenseShape>());
   nb::class_<Shape>(module, "Shape")
       .def(nb::init<int, int, int, float, float, float, float, int, std::vector<LayerShape>,
-                    std::vector<Rope>, std::map<std::string, std::string>>(),
+                    std::vector<Rope>, std::map<std::string, std::string>, int>(),
            "hidden"_a, "vocabulary"_a, "context"_a, "norm_epsilon"_a, "embedding_scale"_a,
-           "logit_softcap"_a, "salient_share"_a, "adapter_rank"_a, "layers"_a, "ropes"_a, "formats"_a);
+           "logit_softcap"_a, "salient_share"_a, "adapter_rank"_a, "layers"_a, "ropes"_a, "formats"_a,
+           "fused"_a);
 }
 
 void bind_model(nb::module_& module) {
@@ -169,10 +170,10 @@ void bind_sequence(nb::module_& module) {
 using SegmentArrays =
     std::tuple<Sequence*, std::vector<int>, std::vector<int>, Array<float, 2>,
                std::optional<Array<const uint8_t, 2>>, std::optional<Array<float, 2>>,
-               std::vector<int>, std::optional<Array<float, 3>>>;
+               std::vector<int>, std::optional<Array<float, 3>>, std::optional<Array<const float, 2>>>;
 
 Segment checked_segment(SegmentArrays& arrays) {
-  auto& [sequence, tokens, parents, logits, steps, stream, taps, tapped] = arrays;
+  auto& [sequence, tokens, parents, logits, steps, stream, taps, tapped, inputs] = arrays;
   require(sequence != nullptr, "a sequence is missing");
   const size_t rows = tokens.size(), hidden = sequence->model().shape.hidden;
   const auto data = [](auto& array, std::initializer_list<size_t> shape) {
@@ -185,7 +186,7 @@ Segment checked_segment(SegmentArrays& arrays) {
   require(taps.empty() || tapped, "taps need an array");
   return {sequence, tokens, parents, int(logits.shape(0)), logits.data(),
           data(steps, {rows, sequence->model().sublayers.size()}), data(stream, {rows, hidden}),
-          taps, data(tapped, {taps.size(), rows, hidden})};
+          taps, data(tapped, {taps.size(), rows, hidden}), data(inputs, {rows, 2 * hidden})};
 }
 
 void bind_batch(nb::module_& module) {
@@ -201,7 +202,16 @@ void bind_batch(nb::module_& module) {
              const Turn turn(self.pool());
              self.forward(segments);
            },
-           nb::arg().noconvert());
+           nb::arg().noconvert())
+      .def("fuse",
+           [](Batch& self, Array<const float, 2> states, Array<float, 2> stream) {
+             require(states.shape(1) == size_t(self.shape().fused) && stream.shape(0) == states.shape(0) &&
+                         stream.shape(1) == size_t(self.shape().hidden),
+                     "an array has the wrong shape");
+             const Turn turn(self.pool());
+             self.fuse(states.data(), states.shape(0), stream.data());
+           },
+           nb::arg().noconvert(), nb::arg().noconvert());
 }
 
 }  // namespace

@@ -19,6 +19,8 @@ void Batch::forward(const std::vector<Segment>& segments) {
     rows += segment.tokens.size();
   }
   require(rows >= 1 && rows <= kMaxRows, "a pass takes from 1 to 4096 tokens");
+  require(!model_->shape.fused || segments.size() == 1, "a draft head takes one sequence a pass");
+  pass_.inputs = segments[0].inputs;
   try {
     float* stream = stream_.reserve(rows * model_->shape.hidden);
     pass_.rows.clear(), pass_.angles.clear_rows();
@@ -31,6 +33,15 @@ void Batch::forward(const std::vector<Segment>& segments) {
   }
 }
 
+void Batch::fuse(const float* states, size_t rows, float* stream) {
+  const Matrix& matrix = model_->fuse;
+  require(model_->shape.fused, "the model is no draft head");
+  require(rows >= 1 && rows <= kMaxRows, "a pass takes from 1 to 4096 tokens");
+  pass_.rows.resize(rows);  // only their number matters
+  std::fill_n(stream, rows * matrix.rows, 0.0f);
+  pass_.add_to_stream(stream, matrix, pass_.prepare(states, matrix.columns, nullptr), {}, {});
+}
+
 std::vector<Sequence::Node> Batch::checked_nodes(const Segment& segment) const {
   const Sequence& sequence = *segment.sequence;
   const size_t rows = segment.tokens.size(), sublayers = model_->sublayers.size();
@@ -39,6 +50,8 @@ std::vector<Sequence::Node> Batch::checked_nodes(const Segment& segment) const {
   require(segment.parents.size() == rows, "each token needs a parent");
   require(segment.outputs >= 0 && size_t(segment.outputs) <= rows, "more outputs than tokens");
   require(first + rows <= kMaxPending, "the pending tree is too large");
+  require(model_->shape.fused ? segment.inputs && !segment.steps : !segment.inputs,
+          "inputs are for a draft head, which needs them and takes no steps");
   model_->check_tokens(segment.tokens);
   for (int layer : segment.taps)
     require(layer >= 0 && size_t(layer) < sublayers / 2, "a tap names no layer");

@@ -17,6 +17,7 @@ struct Segment {
   float* stream = nullptr;  // [tokens][hidden]: if given, replaces the embeddings and gets the result
   std::vector<int> taps = {};  // layers, whose outputs are wanted
   float* tapped = nullptr;     // gets [taps][tokens][hidden]
+  const float* inputs = nullptr;  // [tokens][2 * hidden], exactly if the model is a draft head
 };
 
 class Batch {
@@ -30,6 +31,9 @@ class Batch {
   // Throws std::invalid_argument before changing anything. If memory runs out, the sequences lose
   // their pending trees.
   void forward(const std::vector<Segment>& segments);
+  // Makes a draft head's stream, [rows][hidden], of the target's states, [rows][fused].
+  void fuse(const float* states, size_t rows, float* stream);
+  const Shape& shape() const { return model_->shape; }
 
  private:
   std::vector<Sequence::Node> checked_nodes(const Segment& segment) const;

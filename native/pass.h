@@ -83,6 +83,7 @@ class Pass {
   const Kernels& kernels;
   const Shape& shape;
   std::vector<Row> rows;  // those that the present stage works on, one sequence after another
+  const float* inputs = nullptr;  // of a draft head's attention, in place of the stream
   RopeAngles angles;
   Scratch<float> projected, mixed, scores, gathered, estimates;
   std::vector<int> paths;

@@ -79,6 +79,7 @@ class Segment:
     stream: NDArray[np.float32] | None = None  # [tokens, hidden]: the embeddings, then the result
     taps: Sequence[int] = ()  # layers, whose outputs are wanted
     tapped: NDArray[np.float32] | None = None  # becomes [taps, tokens, hidden]
+    inputs: NDArray[np.float32] | None = None  # [tokens, 2 * hidden], for a draft head's attention
 
 
 class Backend(Protocol):

@@ -31,6 +31,7 @@ from edgespec.export.draft.vocabulary import rank_tokens
 from edgespec.export.draft.writing import DraftWriter
 from edgespec.export.early_exit.preparation import prepare_early_exit
 from edgespec.export.hf.checkpoint import Checkpoint, open_checkpoint
+from edgespec.export.hf.eagle import head_settings
 from edgespec.export.model_writer import (
     copy_licences,
     copy_text,
@@ -110,7 +111,12 @@ class Export:
             name = known_draft(target.name, sum(math.prod(target.shape(each)) for each in body))
             if not name and (recipe.fit_draft or recipe.trim_vocab):
                 raise UsageError("there is no draft to fit or trim: name one with --draft")
-        draft = open_source(locate(name, progress)) if name else None
+        if name and head_settings(name := locate(name, progress)):
+            raise UsageError(
+                f"{name} is a draft head, which no export holds: give it as the draft when you "
+                "run the exported model"
+            )
+        draft = open_source(name) if name else None
         return cls(recipe, target, draft, progress)
 
     def fill(self, folder: Path, *, early_exit: bool = True, keeps_answers: bool = False) -> Bundle:

@@ -80,14 +80,14 @@ class Model:
                 closing.callback(file.close)
             kept = None if keep_tables is None else KeptTables(keep_tables, source)
             drafter, tables = None, source.tables or common_tables(source)
+            self.target = hardware.open(source, context, kv)
+            closing.callback(self.target.close)
             if self.draft_source:
                 backend = (draft_hardware or hardware).open(
                     self.draft_source, context or source.facts.context
                 )
                 closing.callback(backend.close)
-                drafter = model_drafter(backend, self.draft_source, source, tables)
-            self.target = hardware.open(source, context, kv)
-            closing.callback(self.target.close)
+                drafter = model_drafter(backend, self.draft_source, self.target, source, tables)
             self.speculation = Speculation(self.target, tables, drafter, self.depths, kept=kept)
             control_tokens = frozenset({*self.codec.tokenizer.special_ids, *self.codec.stop_tokens})
             self.scheduler = Scheduler(

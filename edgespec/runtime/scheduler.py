@@ -105,7 +105,7 @@ class Scheduler:
         self._retire()
         if len(live := self._live()) == self.places:
             self._evict(min(live, key=lambda answer: answer.caller.asked_at))
-        self._idle = self._idle or CachedSequence(self._target, self._control_tokens)
+        self._idle = self._idle or self._new_sequence()
         return self._idle
 
     def forget(self) -> None:
@@ -161,6 +161,10 @@ class Scheduler:
             self.forget()
             return True
 
+    def _new_sequence(self) -> CachedSequence:
+        draft = self._speculation.draft
+        return CachedSequence(self._target, self._control_tokens, draft.taps if draft else ())
+
     def _live(self) -> list[Answer]:
         return [answer for answer in list(self._answers) if answer.sequence]
 
@@ -189,7 +193,7 @@ class Scheduler:
             return answer.enter(self._sequence_for(answer.prompt))
 
     def _sequence_for(self, prompt: Sequence[int]) -> CachedSequence:
-        idle, self._idle = self._idle or CachedSequence(self._target, self._control_tokens), None
+        idle, self._idle = self._idle or self._new_sequence(), None
         others = [answer.sequence for answer in self._live() if answer.sequence]
         best = max([idle, *others], key=lambda sequence: sequence.shared_length(prompt))
         return idle if best is idle else best.fork()

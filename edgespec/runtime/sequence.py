@@ -7,9 +7,13 @@ from collections.abc import Sequence, Set
 from itertools import pairwise
 from typing import Any, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
 from edgespec.backends.contract import Backend, Logits, Segment, SharedCache, SkipsLayers
 from edgespec.runtime.early_exit import Schedule
 
+KEPT_STATES = 256
 _MAX_CHECKPOINTS = 64
 _HEADER_TOKENS = 8  # after a control token, such as a role's name, which an edit leaves as it is
 
@@ -20,7 +24,13 @@ class CachedSequence:
     They are taken at control tokens, which end messages, at a prompt's end, and at forks.
     """
 
-    def __init__(self, backend: Backend, control_tokens: Set[int] = frozenset()) -> None:
+    def __init__(
+        self, backend: Backend, control_tokens: Set[int] = frozenset(), taps: Sequence[int] = ()
+    ) -> None:
+        """It keeps the outputs of the `taps` layers, side by side, for its latest tokens."""
+        self.states: list[NDArray[np.float32]] = []
+        self._taps = taps
+        self._tapped: Segment | None = None
         self.backend, self.cache = backend, backend.new_cache()
         self.tokens: list[int] = []
         self.drafters: dict[str, Any] = {}  # each `Drafter`, by name
@@ -33,6 +43,7 @@ class CachedSequence:
         twin = copy.copy(self)
         twin.cache, twin.drafters = cast(SharedCache, self.cache).fork(), {}
         twin.tokens, twin._checkpoints = self.tokens.copy(), self._checkpoints.copy()
+        twin.states = self.states.copy()
         return twin
 
     def shared_length(self, wanted: Sequence[int]) -> int:
@@ -53,14 +64,19 @@ class CachedSequence:
             caches = [cast(SharedCache, self.cache), *(cache for _, cache in self._checkpoints)]
             best = max(caches, key=lambda cache: cache.reachable(shared))
             self.cache = self.cache if best is self.cache else best.fork()
-        del self.tokens[(length := self.cache.truncate(shared)) :]
+        length = self.cache.truncate(shared)
+        del (
+            self.states[max(len(self.states) - len(self.tokens) + length, 0) :],
+            self.tokens[length:],
+        )
         self._checkpoints = [each for each in self._checkpoints if each[1].length <= length]
         self._checkpoint(length)
         return length
 
     def segment(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Segment:
         """A whole tree of pending tokens, as a part of a batch."""
-        segment = Segment(self.cache, tokens, parents, outputs)
+        segment = Segment(self.cache, tokens, parents, outputs, taps=self._taps)
+        self._tapped = segment if self._taps else None
         if self._schedule:
             positions: list[int] = []
             for parent in parents:
@@ -92,6 +108,9 @@ class CachedSequence:
         start = len(self.tokens)
         self.cache.commit(path)
         self.tokens += tokens
+        if self._tapped and (tapped := self._tapped.tapped) is not None:
+            self.states += [tapped[:, row].flatten() for row in path]
+            del self.states[:-KEPT_STATES]
         recent = self.tokens[max(start - _HEADER_TOKENS, 0) :]
         if start < self._fork <= len(self.tokens) or not self._control_tokens.isdisjoint(recent):
             self._checkpoint(start)

@@ -23,9 +23,9 @@ class SelfAttention final : public Block {
     Weights& weights = site.weights;
     const int hidden = site.model.hidden, size = shape.head_dim;
     const int queries = shape.heads * size, keys = shape.kv_heads * size;
-    weights.declare(site.name("q"), q_, queries, hidden);
-    weights.declare(site.name("k"), k_, keys, hidden);
-    weights.declare(site.name("v"), v_, keys, hidden);
+    weights.declare(site.name("q"), q_, queries, site.model.attention_inputs());
+    weights.declare(site.name("k"), k_, keys, site.model.attention_inputs());
+    weights.declare(site.name("v"), v_, keys, site.model.attention_inputs());
     weights.declare(site.name("o"), o_, hidden, queries);
     weights.place({&q_, &k_, &v_});
     weights.place({&o_});
@@ -52,7 +52,9 @@ class SelfAttention final : public Block {
 
  private:
   void project_and_store(Pass& pass, const float* stream, bool with_queries) const {
-    project_qkv(pass, pass.prepare(stream, q_.columns, norm_.data()), with_queries);
+    const Activations input = pass.inputs ? pass.prepare(pass.inputs, q_.columns, nullptr)
+                                          : pass.prepare(stream, q_.columns, norm_.data());
+    project_qkv(pass, input, with_queries);
     each_span(pass, [&](const Span& span) { store_keys(pass, span); });
   }
 

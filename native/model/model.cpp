@@ -6,6 +6,10 @@ namespace edgespec {
 
 Model::Model(Shape given, Packed packed) : shape(std::move(given)), weights(shape) {
   shape.check();
+  if (shape.fused) {
+    weights.declare("fuse", fuse, shape.hidden, shape.fused);
+    weights.place({&fuse});
+  }
   for (size_t layer = 0; layer < shape.layers.size(); ++layer) {
     const BlockSite site{weights, shape, int(layer)};
     sublayers.push_back(make_block(shape.layers[layer].mixer, site));

@@ -23,7 +23,7 @@ class Model {
   // Sublayer 2i is layer i's mixer, and 2i + 1 its feed-forward part.
   std::vector<std::unique_ptr<Block>> sublayers;
   std::vector<Adapter> adapters;  // by sublayer
-  Matrix embedding;
+  Matrix embedding, fuse;
   Vector norm;
 
  private:

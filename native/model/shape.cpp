@@ -44,6 +44,8 @@ void Shape::check() const {
   require(whole_blocks(hidden), "the hidden width must be a multiple of 32");
   require(adapter_rank == 0 || whole_blocks(adapter_rank),
           "the adapters' rank must be a multiple of 32");
+  require(fused == 0 || (whole_blocks(fused) && layers.size() == 1),
+          "a draft head has one layer, and reads a multiple of 32 values");
   require(within(vocabulary, kMaxVocabulary), "the vocabulary size is out of range");
   require(within(context, kMaxContext), "the context length is out of range");
   require(!layers.empty() && layers.size() <= kMaxLayers, "the layer count is out of range");

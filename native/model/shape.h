@@ -41,6 +41,11 @@ struct Shape {
   std::vector<LayerShape> layers;
   std::vector<Rope> ropes;
   std::map<std::string, std::string> formats;  // of each matrix; no "head" means a tied one
+  // Of a trained draft head: the width of the target's states, which its matrix "fuse" reads. Its
+  // one layer's attention then reads Segment::inputs, which are twice as wide as the stream.
+  int fused = 0;
+
+  int attention_inputs() const { return fused ? 2 * hidden : hidden; }
 
   // Throws std::invalid_argument unless the kernels can run it.
   void check() const;

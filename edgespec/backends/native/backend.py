@@ -62,7 +62,8 @@ class NativeBackend:
                 hidden = self._tensors.description.architecture.hidden
                 s.tapped = np.empty((len(s.taps), len(s.tokens), hidden), np.float32)
             tokens, parents = list(map(int, s.tokens)), list(map(int, s.parents))
-            parts.append((sequence, tokens, parents, logits, s.steps, s.stream, s.taps, s.tapped))
+            extras = s.steps, s.stream, s.taps, s.tapped, s.inputs
+            parts.append((sequence, tokens, parents, logits, *extras))
         self._batch.forward(parts)
         return [part[3] for part in parts]
 
@@ -72,6 +73,12 @@ class NativeBackend:
         rows = np.empty((len(tokens), architecture.hidden), np.float32)
         self.model.embeddings(tokens, rows)
         return rows * np.float32(architecture.embedding_scale)
+
+    def fuse(self, states: NDArray[np.float32]) -> NDArray[np.float32]:
+        """What enters a draft head's layer, from the target's tapped states."""
+        stream = np.empty((len(states), self._tensors.description.architecture.hidden), np.float32)
+        self._batch.fuse(states, stream)
+        return stream
 
     def prepare_skipping(self) -> None:
         for name, tensor in self._unloaded.items():
@@ -140,4 +147,5 @@ def _shape(tensors: Tensors, context: int, key_biases: dict[int, list[float]]) -
         layers=layers,
         ropes=[_native.Rope(rope.frequencies, rope.scale) for rope in a.rotaries],
         formats={name: tensor.format for name, tensor in every.items() if len(tensor.shape) == 2},
+        fused=every["fuse"].shape[1] if "fuse" in every else 0,
     )

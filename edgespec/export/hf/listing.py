@@ -22,13 +22,7 @@ def check_listing(names: Collection[str], where: object) -> None:
         raise quantised_refusal(f"{where} holds {quantised}")
     if "config.json" not in names:
         raise EdgespecError(f"{where}/config.json is missing")
-    if SINGLE_NAME in names and (shards := sorted(filter(_SHARD.fullmatch, names))):
-        raise two_models_refusal(where, shards[0], INDEX_NAME in names)
-    if SINGLE_NAME not in names and INDEX_NAME not in names:
-        raise EdgespecError(
-            f"{where} has neither {SINGLE_NAME} nor {INDEX_NAME}; "
-            "pickled weights (.bin, .pth) are not read"
-        )
+    check_weight_files(names, where)
     if "tokenizer.json" in names:
         return
     if older := next((name for name in _SLOW_TOKENIZERS if name in names), None):
@@ -37,6 +31,16 @@ def check_listing(names: Collection[str], where: object) -> None:
             "transformers' AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
         )
     raise EdgespecError(f"{where}/tokenizer.json is missing")
+
+
+def check_weight_files(names: Collection[str], where: object) -> None:
+    if SINGLE_NAME in names and (shards := sorted(filter(_SHARD.fullmatch, names))):
+        raise two_models_refusal(where, shards[0], INDEX_NAME in names)
+    if SINGLE_NAME not in names and INDEX_NAME not in names:
+        raise EdgespecError(
+            f"{where} has neither {SINGLE_NAME} nor {INDEX_NAME}; "
+            "pickled weights (.bin, .pth) are not read"
+        )
 
 
 def adapter_refusal(evidence: str) -> EdgespecError:

@@ -44,15 +44,15 @@ class ShardTensor:
         if self.nbytes != math.prod(shape) * np.dtype(_STORED_TYPES[self.dtype]).itemsize:
             raise EdgespecError(f"{self.path} is damaged: {self.name} has the wrong length")
 
+    def read_integers(self, count: int) -> NDArray[np.int64]:
+        dtype = {"I64": "<i8", "I32": "<i4"}.get(self.dtype)
+        if not dtype or (self.shape, self.nbytes) != ((count,), count * np.dtype(dtype).itemsize):
+            raise EdgespecError(f"{self.path}: {self.name} must hold {count} whole numbers")
+        return self._read_stored(0, count, dtype).astype(np.int64)
+
     def read(self, first_row: int, rows: int) -> NDArray[np.float32]:
-        stored = np.empty((rows, *self.shape[1:]), _STORED_TYPES[self.dtype])
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + first_row * (self.nbytes // self.shape[0]))
-                if rows and file.readinto(stored.data) != stored.nbytes:
-                    raise EdgespecError(f"{self.path} is truncated")
-        except OSError as error:
-            raise EdgespecError(f"cannot read {self.path}: {error.strerror}") from error
+        stored = self._read_stored(first_row, rows, _STORED_TYPES[self.dtype])
+        values: NDArray[np.float32]
         if self.dtype == "BF16":  # the upper half of a float32
             values = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
         else:
@@ -60,6 +60,17 @@ class ShardTensor:
         if not np.isfinite(values).all():
             raise EdgespecError(f"{self.path}: {self.name} holds NaN or infinite weights")
         return values
+
+    def _read_stored(self, first_row: int, rows: int, dtype: str) -> NDArray[Any]:
+        stored = np.empty((rows, *self.shape[1:]), dtype)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + first_row * (self.nbytes // self.shape[0]))
+                if rows and file.readinto(stored.data) != stored.nbytes:
+                    raise EdgespecError(f"{self.path} is truncated")
+        except OSError as error:
+            raise EdgespecError(f"cannot read {self.path}: {error.strerror}") from error
+        return stored
 
 
 def shard_names(index: Path) -> list[str]:

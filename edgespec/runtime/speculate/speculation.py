@@ -13,7 +13,7 @@ from edgespec.runtime.settings import Settings
 from edgespec.runtime.speculate.acceptance import Acceptance, Ranker
 from edgespec.runtime.speculate.costs import costs_of
 from edgespec.runtime.speculate.drafters.contract import Drafter
-from edgespec.runtime.speculate.drafters.draft_model import DraftModel
+from edgespec.runtime.speculate.drafters.model_drafter import ModelDrafter
 from edgespec.runtime.speculate.drafters.recycling import RecyclingDrafter
 from edgespec.runtime.speculate.drafters.shallow import shallow_drafter
 from edgespec.runtime.speculate.drafters.suffix import SuffixDrafter
@@ -32,7 +32,7 @@ class Speculation:
         self,
         target: Backend,
         tables: Tables | None,
-        draft: DraftModel | None,
+        draft: ModelDrafter | None,
         depths: Depths | None,
         clock: Callable[[], float] = time.perf_counter,
         kept: KeptTables | None = None,

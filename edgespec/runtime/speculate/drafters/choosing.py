@@ -4,14 +4,20 @@ from edgespec.backends.contract import Backend
 from edgespec.bundle.tables import Tables
 from edgespec.runtime.speculate.common import common_tables
 from edgespec.runtime.speculate.drafters.draft_model import DraftModel
+from edgespec.runtime.speculate.drafters.head import HeadDrafter
+from edgespec.runtime.speculate.drafters.model_drafter import ModelDrafter
 from edgespec.runtime.speculate.drafters.spelling_draft import SpellingDraft
-from edgespec.sources import Source, first_different_token
+from edgespec.sources import DraftHead, Source, first_different_token
 from edgespec.text.spelling import Spelling
 
 
-def model_drafter(backend: Backend, draft: Source, target: Source, tables: Tables) -> DraftModel:
+def model_drafter(
+    backend: Backend, draft: Source, target_backend: Backend, target: Source, tables: Tables
+) -> ModelDrafter:
     """`tables` are the target's."""
     ranking = tables.ranking.tolist()
+    if isinstance(draft, DraftHead):
+        return HeadDrafter(backend, draft, target_backend, target, ranking)
     if first_different_token(target, draft) is None:
         return DraftModel(backend, draft, target, ranking)
     spelling = Spelling(target.codec, draft.codec, draft.facts.source)

@@ -51,7 +51,7 @@ class SpellingDraft(DraftModel):
         target_ranking: Sequence[int],
     ) -> None:
         super().__init__(backend, source, target, ranking)
-        self._spelling, self._target_vocabulary = spelling, source.facts.vocabulary
+        self._spelling, self._usable = spelling, source.facts.vocabulary
         self._common, controls = Openings(), target.codec.tokenizer.special_ids
         ranked = [token for token in target_ranking[:_RANKED_TOKENS] if token not in controls]
         for rank, token in enumerate(ranked, _FLAT_RANKS):
