@@ -64,10 +64,29 @@ template <Packing P> struct Dot {
 namespace edgespec {
 namespace {
 
+// Nibbles are cheap to unpack again. Up to here that is as fast as storing them, and faster by a
+// fifth when the core's other hardware thread is busy.
+constexpr int kRepeatedRows = 16;
+
+template <Packing P>
+EDGESPEC_INLINE void unpack_for_each_tile(const uint8_t* block, const Scales& scales,
+                                          const ActivationBlock* input, int rows, float* out) {
+  for (int tiles = (rows + kDirectRows - 1) / kDirectRows; tiles > 0; --tiles) {
+    const int share = rows / tiles;
+    multiply_direct<P>(block, scales, input, share, out);
+    rows -= share, input += share, out += share * kPanel;
+  }
+}
+
 template <Packing P> void multiply_integers(const Product& job) {
-  if constexpr (kGrid<P>.zero != 128) multiply_in_tiles<P>(job);
-  else if (job.rows <= kSplitRows) multiply_split<P>(job);
-  else sweep<P, widen_and_multiply<P>>(job);
+  if constexpr (kGrid<P>.zero == 128) {
+    if (job.rows <= kSplitRows) multiply_split<P>(job);
+    else sweep<P, widen_and_multiply<P>>(job);
+  } else {
+    if constexpr (kGrid<P>.bits == 4)
+      if (job.rows > kDirectRows && job.rows <= kRepeatedRows) return sweep<P, unpack_for_each_tile<P>>(job);
+    multiply_in_tiles<P>(job);
+  }
 }
 
 }  // namespace

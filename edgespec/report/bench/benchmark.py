@@ -30,6 +30,7 @@ from edgespec.report.quality.cases import encode, prompt_cases
 from edgespec.report.quality.reference import source_checkpoint
 from edgespec.report.quality.tradeoffs import Comparison, check_comparison, measure_tradeoffs
 from edgespec.runtime.model import Model
+from edgespec.sources import DraftHead
 
 PARTS = ("prompts", "passes", "head-sizes", "early-exit", "long-context")
 _BUILTIN_LIMIT = 12
@@ -191,7 +192,7 @@ def _peer_setup(
     draft, precision = model.draft_source, model.source.facts.precision
     return PeerSetup(
         target="target",
-        draft="draft" if draft else None,
+        draft="draft" if draft and not isinstance(draft, DraftHead) else None,
         precision="f16" if precision == "f32" else precision if precision in PRECISIONS else "int4",
         threads=model.hardware.threads,
         context=min(longest, model.context),

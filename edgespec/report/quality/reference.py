@@ -17,6 +17,7 @@ from edgespec.export.recipe import EXPORTER_VERSION
 from edgespec.loading import find_bundle
 from edgespec.names import locate
 from edgespec.names.origins import record_origin
+from edgespec.names.drafts import is_auto
 from edgespec.progress import Progress, silent
 from edgespec.sources import Facts, Source
 from edgespec.text.contract import first_difference
@@ -30,7 +31,7 @@ def open_reference(name: str, progress: Progress = silent) -> Bundle | Checkpoin
 
 def source_checkpoint(source: Name | None, facts: Facts, flag: str) -> Checkpoint:
     """The checkpoint that a model was made from. `source` is what the user named it by."""
-    if source and kind_of(source := locate(source)) == "checkpoint":
+    if source and not is_auto(source) and kind_of(source := locate(source)) == "checkpoint":
         return open_checkpoint(source)
     recorded = facts.source
     lost = f"cannot find the checkpoint {recorded} that the model was made from: pass {flag}"
