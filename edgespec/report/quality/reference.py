@@ -16,8 +16,8 @@ from edgespec.export.pipeline import open_source
 from edgespec.export.recipe import EXPORTER_VERSION
 from edgespec.loading import find_bundle
 from edgespec.names import locate
-from edgespec.names.origins import record_origin
 from edgespec.names.drafts import is_auto
+from edgespec.names.origins import record_origin
 from edgespec.progress import Progress, silent
 from edgespec.sources import Facts, Source
 from edgespec.text.contract import first_difference
