@@ -89,9 +89,8 @@ class Model:
                 closing.callback(backend.close)
                 drafter = model_drafter(backend, self.draft_source, self.target, source, tables)
             self.speculation = Speculation(self.target, tables, drafter, self.depths, kept=kept)
-            control_tokens = frozenset({*self.codec.tokenizer.special_ids, *self.codec.stop_tokens})
             self.scheduler = Scheduler(
-                self.target, self.speculation, control_tokens, closing.pop_all().close
+                self.target, self.speculation, self.codec.control_tokens, closing.pop_all().close
             )
         self.warned_of: set[EarlyExitSetting] = set()
         self._grammars: GrammarFactory | None = None

@@ -18,6 +18,11 @@ _MAX_CHECKPOINTS = 64
 _HEADER_TOKENS = 8  # after a control token, such as a role's name, which an edit leaves as it is
 
 
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
 class CachedSequence:
     """A cache that gives pages back cannot be rewound far, so its sequence keeps checkpoints.
 
@@ -47,8 +52,7 @@ class CachedSequence:
         return twin
 
     def shared_length(self, wanted: Sequence[int]) -> int:
-        pairs = enumerate(zip(self.tokens, wanted, strict=False))
-        return next((i for i, (a, b) in pairs if a != b), min(len(self.tokens), len(wanted)))
+        return shared_length(self.tokens, wanted)
 
     def rewind(self, wanted: Sequence[int], schedule: Schedule | None = None) -> int:
         """Keep as much of the cache as `wanted` begins with, and return its length.
@@ -65,10 +69,8 @@ class CachedSequence:
             best = max(caches, key=lambda cache: cache.reachable(shared))
             self.cache = self.cache if best is self.cache else best.fork()
         length = self.cache.truncate(shared)
-        del (
-            self.states[max(len(self.states) - len(self.tokens) + length, 0) :],
-            self.tokens[length:],
-        )
+        del self.states[max(len(self.states) - len(self.tokens) + length, 0) :]
+        del self.tokens[length:]
         self._checkpoints = [each for each in self._checkpoints if each[1].length <= length]
         self._checkpoint(length)
         return length

@@ -63,6 +63,10 @@ class TextCodec:
         ends = [token for token in (self.chat.turn_ends if self.chat else ()) if token < self.rows]
         return tuple(dict.fromkeys([*self._listed_stops, *ends]))
 
+    @property
+    def control_tokens(self) -> frozenset[int]:
+        return frozenset({*self.tokenizer.special_ids, *self.stop_tokens})
+
     def encode_prompt(
         self,
         prompt: str | Sequence[Mapping[str, Any]],

@@ -82,8 +82,7 @@ class Spelling:
 class _Speller:
     def __init__(self, codec: TextCodec) -> None:
         self.codec, self._tokenizer = codec, codec.tokenizer
-        controls = {*self._tokenizer.special_ids, *codec.stop_tokens}
-        self.controls = frozenset(id for id in controls if id < codec.rows)
+        self.controls = frozenset(id for id in codec.control_tokens if id < codec.rows)
 
     @cached_property
     def ids(self) -> dict[bytes, int]:

@@ -57,9 +57,7 @@ def prepare(target: Checkpoint, origin: Path | None) -> Calibration:
             f"and at least {_LEAST_TOKENS} are needed"
         )
     stage = f"Answering the {'calibration' if origin else 'built-in'} prompts"
-    return Calibration(
-        samples, frozenset({*codec.stop_tokens, *codec.tokenizer.special_ids}), stage
-    )
+    return Calibration(samples, codec.control_tokens, stage)
 
 
 def answer(

@@ -21,7 +21,7 @@ class Respelling:
     def of_all(self, calibration: Calibration) -> Calibration:
         if not self.spelling:
             return calibration
-        controls = frozenset({*self._codec.stop_tokens, *self._codec.tokenizer.special_ids})
+        controls = self._codec.control_tokens
         return Calibration(list(map(self.of, calibration.samples)), controls, calibration.stage)
 
     def of(self, sample: Sample) -> Sample:

@@ -34,7 +34,7 @@ def common_tables(source: Source) -> Tables:
     order = np.argsort(-logprobs, axis=1, kind="stable")
 
     # The rest follow by id, which is the order in which a tokenizer learnt them.
-    always = sorted(t for t in {*codec.stop_tokens, *codec.tokenizer.special_ids} if t < vocabulary)
+    always = sorted(t for t in codec.control_tokens if t < vocabulary)
     ranked = np.concatenate([np.array(always, np.int32), ids[ids >= 0], np.arange(vocabulary)])
     return Tables(
         ranked[np.sort(np.unique(ranked, return_index=True)[1])].astype(np.int32),

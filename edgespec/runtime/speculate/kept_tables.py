@@ -16,6 +16,7 @@ from edgespec.files import write_whole
 from edgespec.runtime.speculate.drafters.contract import CANDIDATES
 from edgespec.runtime.speculate.drafters.recycling import RecyclingDrafter
 from edgespec.runtime.speculate.drafters.suffix import SuffixDrafter
+from edgespec.runtime.speculate.tree import Context
 from edgespec.sources import Source
 
 _MAGIC, _VERSION = b"EDGEKEPT", 1
@@ -34,7 +35,7 @@ class KeptTables:
         marked = map(tokenizer.token_bytes, range(0, self._vocabulary, _MARKED_EVERY))
         self._mark = hashlib.sha256(b"\0".join(marked)).digest()[:16]
         self._text: list[int] = []
-        self._recycled = RecyclingDrafter(None).live
+        self._recycled: dict[Context, tuple[list[int], list[float]]] = {}
         try:
             self._path = Path(path).expanduser().resolve()
             if not self._path.parent.is_dir() or not os.access(self._path.parent, os.W_OK):

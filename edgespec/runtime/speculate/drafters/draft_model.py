@@ -80,7 +80,7 @@ class DraftModel(ModelDrafter):
         read = self._positions
         if read and read[-1] >= len(read) and len(verdict.history) <= self._most_unread(root):
             self._rewind(verdict.history, [each for i, each in enumerate(read) if each == i])
-        self._note([*verdict.history[-len(verdict.path) :], *chain(*verdict.top[0])])
+        super().observe(verdict)
 
     def _features(self, nodes: Sequence[Node]) -> list[list[Features]]:
         tops = (self._pending.top.get(self._slots[node]) for node in nodes)

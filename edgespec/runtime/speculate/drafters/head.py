@@ -6,14 +6,13 @@ For a draft token it is the head's own output, so such rows are never kept.
 
 import weakref
 from collections.abc import Sequence
-from itertools import chain
 from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.contract import Backend, Logits, Segment
-from edgespec.runtime.sequence import CachedSequence
+from edgespec.runtime.sequence import CachedSequence, shared_length
 from edgespec.runtime.speculate.drafters.contract import Verdict, from_logprobs
 from edgespec.runtime.speculate.drafters.model_drafter import ModelDrafter
 from edgespec.runtime.speculate.tree import Features, Node
@@ -56,8 +55,7 @@ class HeadDrafter(ModelDrafter):
 
     def begin(self, history: Sequence[int], known: int) -> None:
         self._pending: dict[Node, tuple[int, Floats]] = {}  # each with its slot and its output
-        pairs = enumerate(zip(self._text, history[:-1], strict=False))
-        shared = next((i for i, (a, b) in pairs if a != b), min(len(self._text), len(history) - 1))
+        shared = shared_length(self._text, history[:-1])
         kept = sum(position < shared for position in self._positions)
         del self._positions[self._sequence.cache.truncate(kept) :]
         self._text = list(history)
@@ -105,7 +103,7 @@ class HeadDrafter(ModelDrafter):
 
     def observe(self, verdict: Verdict) -> None:
         self._text += verdict.history[len(self._text) :]
-        self._note([*verdict.history[-len(verdict.path) :], *chain(*verdict.top[0])])
+        super().observe(verdict)
 
     def _unread(self, history: Sequence[int]) -> Sequence[int]:
         """Up to the root's position. The target has kept only its latest states."""

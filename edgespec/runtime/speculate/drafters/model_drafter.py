@@ -10,7 +10,7 @@ from edgespec.backends.top import Top, top_tokens
 from edgespec.errors import EdgespecError
 from edgespec.runtime.sequence import CachedSequence
 from edgespec.runtime.speculate.budget import DraftBudget
-from edgespec.runtime.speculate.drafters.contract import CANDIDATES, Drafter
+from edgespec.runtime.speculate.drafters.contract import CANDIDATES, Drafter, Verdict
 from edgespec.sources import Source
 from edgespec.text.spelling import Pieces
 
@@ -68,6 +68,9 @@ class ModelDrafter(Drafter):
         own._sequence = CachedSequence(self.backend)
         own._head, own._in_head = self._head.copy(), set(self._head)
         return own
+
+    def observe(self, verdict: Verdict) -> None:
+        self._note([*verdict.history[-len(verdict.path) :], *chain(*verdict.top[0])])
 
     def _likeliest(self, logits: Logits) -> Top:
         columns, logprobs = top_tokens(logits, CANDIDATES)
