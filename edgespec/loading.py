@@ -2,36 +2,40 @@
 
 import inspect
 import logging
-import os
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import ParamSpec
+from typing import ParamSpec, cast
 
 from edgespec.backends.choice import BACKENDS, Hardware
 from edgespec.backends.contract import Backend
 from edgespec.backends.native.extension import chosen_kernels
 from edgespec.bundle.kinds import Name, gguf_path, kind_of
-from edgespec.bundle.layout import KV_MODES
+from edgespec.bundle.layout import KV_MODES, with_cache
 from edgespec.bundle.manifest import Bundle, EarlyExit
 from edgespec.bundle.reading import open_bundle, verified
 from edgespec.device import MAX_THREADS
 from edgespec.errors import UsageError
 from edgespec.export.cached import CachedExport
+from edgespec.export.hf.lora import Adapter
 from edgespec.export.recipe import EFFORTS
 from edgespec.gguf.keys import TARGET_NAME
 from edgespec.gguf.llama_library import library
 from edgespec.gguf.source import GgufFile
+from edgespec.integrity import file_digest
 from edgespec.names import locate
 from edgespec.names.drafts import is_auto, known_draft
-from edgespec.options import REQUIRED, check_options, one_of, option, whole
+from edgespec.options import REQUIRED, a_path, check_options, one_of, option, whole
 from edgespec.progress import Progress, on_terminal, silent
 from edgespec.runtime.model import Model
+from edgespec.runtime.prompt_folder import PromptFolder
 from edgespec.sources import Bundled, Source
 
 P = ParamSpec("P")
+# The options that carry text from run to run, which a measurement must not.
+REMEMBERING = ("keep_tables", "prompt_cache", "prompt_cache_size", "prompt_cache_memory")
 
 _log = logging.getLogger("edgespec")
 _UNCALIBRATED = (
@@ -43,11 +47,6 @@ _UNCALIBRATED = (
 def _check_provider(name: str, value: object) -> None:
     if not isinstance(value, str):
         raise UsageError(f"{name} must be a name, such as 'cpu' or 'cuda'")
-
-
-def _check_path(name: str, value: object) -> None:
-    if not isinstance(value, str | os.PathLike) or not value:
-        raise UsageError(f"{name} must be a file's path, not {value!r:.80}")
 
 
 @dataclass(frozen=True)
@@ -87,8 +86,24 @@ class Loading:
     keep_tables: Name | None = option(
         None,
         "A file that keeps what the drafters learn from your text, for later runs.",
-        _check_path,
+        a_path,
         metavar="FILE",
+    )
+    lora: Name | None = option(
+        None, "A LoRA adapter that PEFT saved, to merge.", a_path, metavar="FOLDER"
+    )
+    prompt_cache: Name | None = option(
+        None, "A folder that keeps prompts' caches for later runs.", a_path, metavar="FOLDER"
+    )
+    prompt_cache_size: int = option(
+        4096, "The most megabytes in that folder.", whole(1), metavar="MB"
+    )
+    prompt_cache_memory: int | None = option(
+        None,
+        "Megabytes of KV cache, past which old conversations go. By default, an eighth of the "
+        "memory, up to 2,048.",
+        whole(0),
+        metavar="MB",
     )
 
     def __post_init__(self) -> None:
@@ -96,8 +111,10 @@ class Loading:
 
     def open(self, progress: Progress = silent) -> Model:
         hardware = Hardware(self.backend, self.provider, self.threads)
+        adapter = Adapter(self.lora) if self.lora else None
         name = locate(self.source, progress)
-        target, draft = self._sources(name, hardware, progress)
+        target, draft = self._sources(name, _Finder(hardware, progress, self.effort, adapter))
+        memory = self.prompt_cache_memory
         bundles = [each.bundle for each in (target, draft) if isinstance(each, Bundled)]
         model = Model(
             target,
@@ -107,8 +124,10 @@ class Loading:
             context=self.context,
             kv=self.kv,
             files=[file for bundle in bundles for file in bundle.held.values()],
-            search=partial(_search, name, target, self.kv),
+            search=partial(_search, name, target, (self.kv, adapter and adapter.digest)),
             keep_tables=self.keep_tables,
+            cache_budget=None if memory is None else memory << 20,
+            folder=self._folder(target, hardware, adapter),
         )
         if self.draft is not None and not model.target.batch_invariant:
             _log.warning(
@@ -117,13 +136,29 @@ class Loading:
             )
         return model
 
-    def _sources(
-        self, name: Name, hardware: Hardware, progress: Progress
-    ) -> tuple[Source, Source | None]:
-        alone, draft = (
-            cache(partial(find_source, name, hardware, progress, self.effort)),
-            self.draft,
-        )
+    def _folder(
+        self, target: Source, hardware: Hardware, adapter: Adapter | None
+    ) -> PromptFolder | None:
+        if self.prompt_cache is None:
+            return None
+        if hardware.choose_for(target).backend != "native" or not target.tensors:
+            raise UsageError("prompt_cache needs the native backend")
+        from edgespec import _native
+
+        model = target.tensors.description
+        if (model := with_cache(model, self.kv) if self.kv else model).zipcache:
+            raise UsageError("zipcache reuses no prompt, so it cannot go with prompt_cache")
+        if isinstance(target, Bundled):
+            weights = [target.bundle.manifest.files[model.weights].sha256]
+        else:
+            weights = list(map(file_digest, cast(GgufFile, target).header.parts))
+        engine = file_digest(Path(_native.__file__)), chosen_kernels()
+        identity = repr((weights, adapter and adapter.digest, model, engine))
+        return PromptFolder(self.prompt_cache, identity, self.prompt_cache_size << 20)
+
+    def _sources(self, name: Name, finder: "_Finder") -> tuple[Source, Source | None]:
+        alone, draft = cache(partial(finder.source, name)), self.draft
+        hardware, progress = finder.hardware, finder.progress
         if is_auto(draft):
             facts = alone().facts
             draft = None if alone().draft else known_draft(facts.source, facts.body_weights)
@@ -133,7 +168,7 @@ class Loading:
         if is_checkpoint and (head := self._head(draft, alone, hardware)):
             return alone(), head
         together = is_checkpoint and kind_of(name) == "checkpoint"
-        if together and (pair := _exported([name, draft], hardware, progress, self.effort)):
+        if together and (pair := finder.exported([name, draft], self.effort)):
             return pair, None
         return alone(), find_source(
             draft, hardware if is_checkpoint else Hardware(), progress, self.effort or "none"
@@ -175,64 +210,87 @@ load = _opening(Loading)
 def find_source(
     name: Name, hardware: Hardware, progress: Progress = silent, effort: str | None = None
 ) -> Source:
-    name = locate(name, progress)
-    kind, path = kind_of(name), gguf_path(name)
-    backend = hardware.choose(kind, name).backend
-    if kind == "bundle":
-        return Bundled(verified(find_bundle(name)))
-    if kind == "optimum":
-        from edgespec.export.hf.optimum import read_optimum_folder
-
-        return read_optimum_folder(Path(name).expanduser())
-    if path and backend != "onnx":
-        file = GgufFile(path)
-        if file.tensors or hardware.choose_for(file).backend == "gguf":
-            return file
-    if exported := _exported(
-        [path or name], hardware, progress, effort or ("quick" if path else None)
-    ):
-        return exported
-    rounded = CachedExport([name], progress, "none", portable=False)
-    if not (bundle := rounded.existing_bundle()):
-        bundle = rounded.bundle()
-        if effort is None:
-            _log.warning(_UNCALIBRATED, name, shlex.quote(str(name)))
-    return Bundled(bundle)
+    return _Finder(hardware, progress, effort).source(locate(name, progress))
 
 
 def find_bundle(name: Name, progress: Progress = silent) -> Bundle:
     """One that ONNX Runtime can run too."""
     if kind_of(name := locate(name, progress)) == "bundle":
         return open_bundle(Path(name).expanduser())
-    return _calibrated([name], progress) or CachedExport([name], progress, "none").bundle()
+    calibrated = _Finder(Hardware(), progress).calibrated([name])
+    return calibrated or CachedExport([name], progress, "none").bundle()
 
 
-def _exported(
-    names: list[Name], hardware: Hardware, progress: Progress, effort: str | None
-) -> Source | None:
-    """None if plain rounding, of each model alone, is all that is needed.
+@dataclass(frozen=True)
+class _Finder:
+    """Finds a source that the hardware can run, or has one exported."""
 
-    The backend's engine is looked for first, or nothing could run the export.
-    """
-    backend = hardware.choose("checkpoint").backend
-    cached = CachedExport(names, progress, effort or "quick")
-    if backend == "gguf":
-        library()
-        return cached.gguf(lambda folder: GgufFile(folder / TARGET_NAME))
-    if backend == "native":
-        chosen_kernels()
-        if effort in (None, "none"):
-            bundle = None if effort else _calibrated(names, progress)
-            return Bundled(bundle) if bundle else None
-    return Bundled(cached.bundle())
+    hardware: Hardware
+    progress: Progress
+    effort: str | None = None
+    adapter: Adapter | None = None
+
+    def source(self, name: Name) -> Source:
+        kind, path = kind_of(name), gguf_path(name)
+        backend = self.hardware.choose(kind, name).backend
+        if kind == "bundle":
+            return self._adapted(Bundled(verified(find_bundle(name))))
+        if kind == "optimum":
+            from edgespec.export.hf.optimum import read_optimum_folder
+
+            return self._adapted(read_optimum_folder(Path(name).expanduser()))
+        if path and backend != "onnx":
+            file = GgufFile(path)
+            if file.tensors or self.hardware.choose_for(file).backend == "gguf":
+                return self._adapted(file)
+        if exported := self.exported([path or name], self.effort or ("quick" if path else None)):
+            return exported
+        rounded = CachedExport([name], self.progress, "none", False, self.adapter)
+        if not (bundle := rounded.existing_bundle()):
+            bundle = rounded.bundle()
+            if self.effort is None:
+                flags = f" --lora {shlex.quote(str(self.adapter.folder))}" if self.adapter else ""
+                _log.warning(_UNCALIBRATED, name, shlex.quote(str(name)) + flags)
+        return Bundled(bundle)
+
+    def exported(self, names: list[Name], effort: str | None) -> Source | None:
+        """None if plain rounding, of each model alone, is all that is needed.
+
+        The backend's engine is looked for first, or nothing could run the export.
+        """
+        backend = self.hardware.choose("checkpoint").backend
+        cached = CachedExport(names, self.progress, effort or "quick", adapter=self.adapter)
+        if backend == "gguf":
+            library()
+            return cached.gguf(lambda folder: GgufFile(folder / TARGET_NAME))
+        if backend == "native":
+            chosen_kernels()
+            if effort in (None, "none"):
+                bundle = None if effort else self.calibrated(names)
+                return Bundled(bundle) if bundle else None
+        return Bundled(cached.bundle())
+
+    def calibrated(self, names: list[Name]) -> Bundle | None:
+        exports = (
+            CachedExport(names, self.progress, e, True, self.adapter) for e in ("best", "quick")
+        )
+        return next(filter(None, (each.existing_bundle() for each in exports)), None)
+
+    def _adapted(self, source: Source) -> Source:
+        if not self.adapter:
+            return source
+        is_native = self.hardware.choose_for(source).backend == "native"
+        if not (is_native and isinstance(source, Bundled | GgufFile)):
+            raise UsageError(
+                f"only the native backend merges an adapter into {source.location}: for another, "
+                "give the checkpoint, or use export --lora"
+            )
+        from edgespec.export.adapting import adapted
+
+        return adapted(source, self.adapter)
 
 
-def _calibrated(names: list[Name], progress: Progress) -> Bundle | None:
-    found = (CachedExport(names, progress, each).existing_bundle() for each in ("best", "quick"))
-    return next(filter(None, found), None)
-
-
-def _search(name: Name, source: Source, kv: str | None, backend: Backend) -> EarlyExit:
+def _search(name: Name, source: Source, settings: object, backend: Backend) -> EarlyExit:
     from edgespec.export.early_exit.on_demand import found_early_exit
 
-    return found_early_exit([name], source, kv, backend)
+    return found_early_exit([name], source, settings, backend)

@@ -6,8 +6,10 @@ The Python API, the commands' flags and the reference pages all follow from such
 import dataclasses
 import functools
 import inspect
+import json
 import math
 import numbers
+import os
 import typing
 from collections.abc import Callable, Collection
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -98,3 +100,28 @@ def one_of(choices: Collection[str]) -> Check:
 def true_or_false(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise UsageError(f"{name} must be true or false, not {value!r:.80}")
+
+
+def json_object(flag: str) -> Callable[[str | None], Any]:
+    """Parses a flag's text."""
+
+    def parse(text: str | None) -> Any:
+        try:
+            return None if text is None else json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{flag} takes a JSON object: {error}") from None
+
+    return parse
+
+
+def a_path(name: str, value: object) -> None:
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise UsageError(f"{name} must be a path, not {value!r:.80}")
+
+
+def of_type(kind: type, what: str) -> Check:
+    def check(name: str, value: object) -> None:
+        if not isinstance(value, kind):
+            raise UsageError(f"{name} must be {what}, not {value!r:.80}")
+
+    return check

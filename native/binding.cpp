@@ -162,6 +162,16 @@ void bind_sequence(nb::module_& module) {
              self.commit(path);
            })
       .def("truncate", &Sequence::truncate)
+      .def("save_pages",
+           [](const Sequence& self, int start, int end) {
+             const std::vector<uint8_t> pages = self.save_pages(start, end);
+             return nb::bytes(pages.data(), pages.size());
+           })
+      .def("load_pages",
+           [](Sequence& self, int start, int end, nb::bytes pages) {
+             self.load_pages(start, end, static_cast<const uint8_t*>(pages.data()), pages.size());
+           })
+      .def("resume", &Sequence::resume)
       .def("end_prompt", &Sequence::end_prompt)
       .def("extend_head", &Sequence::extend_head);
 }

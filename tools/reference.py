@@ -20,7 +20,10 @@ from edgespec.runtime.settings import Settings
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTICE = "<!-- Written by tools/reference.py. Change the code, and run that. -->"
-MEMBERS = "generate generate_many stream logits reset close name backend context".split()  # noqa: SIM905
+MEMBERS = (
+    *("generate", "generate_many", "stream", "agenerate", "astream", "tokenize", "detokenize"),
+    *("logits", "reset", "close", "name", "backend", "context", "stop_tokens"),
+)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -38,7 +41,7 @@ def flag_row(parameter: Any) -> list[str]:
     name = (parameter.metavar or parameter.name).upper()
     if parameter.param_type_name == "option":
         takes = "" if parameter.is_flag else " " + (parameter.metavar or name.rpartition("_")[2])
-        name = ", ".join(parameter.opts) + takes
+        name = ", ".join(parameter.opts + parameter.secondary_opts) + takes
     unset = parameter.default is None or parameter.default is False or parameter.default == ""
     default = "required" if parameter.required else "" if unset else f"`{parameter.default}`"
     variable = f" Or set `{parameter.envvar}`." if parameter.envvar else ""
@@ -88,8 +91,9 @@ def fields(record: type) -> str:
 def api() -> Iterator[str]:
     yield from ("# Python API", NOTICE, "[Use edgespec from Python](python.md) has examples.")
     yield from ("## `edgespec.load`", one_line(Loading.__doc__), options(Loading))
+    yield from ("## `edgespec.export_model`", one_line(edgespec.export_model.__doc__))
     yield from ("## `Model`", table(("Member", "Meaning"), map(member_row, MEMBERS)))
-    yield from ("## Keywords of `generate`, `generate_many` and `stream`", options(Settings))
+    yield from ("## Keywords of `generate` and the other calls", options(Settings))
     for record in (edgespec.Result, edgespec.Chunk, edgespec.Stats, TokenLogprob):
         yield from (f"## `{record.__name__}`", fields(record))
     for method in (edgespec.SkipDecode, edgespec.LoRADrop):

@@ -61,6 +61,19 @@ class SharedCache(Cache, Protocol):
         """Keep the first rows that this sequence added to the trimmed head, and add these."""
 
 
+class SavedCache(Cache, Protocol):
+    """One whose pages can be stored. A range of tokens starts where a page does."""
+
+    def save_pages(self, start: int, end: int) -> bytes:
+        """Those that it still has, of these tokens."""
+
+    def load_pages(self, start: int, end: int, pages: bytes) -> None:
+        """Into an empty cache. Raises ValueError if they are not of its shape."""
+
+    def resume(self, length: int) -> int:
+        """Take the loaded pages for committed, as near to `length` as they allow."""
+
+
 @dataclass(slots=True)
 class Segment:
     """The nodes that one sequence adds to its pending tree in a pass.
@@ -94,6 +107,10 @@ class Backend(Protocol):
     max_sequences: int  # at a time. Above 1, each has a `SharedCache`
     checkpoint_bytes: int  # that a sequence may spend on checkpoints; 0 if it needs none
 
+    @property
+    def cache_bytes(self) -> int:
+        """What all its sequences hold together."""
+
     def new_cache(self) -> Cache: ...
 
     def run(self, batch: Sequence[Segment]) -> list[Logits]:
@@ -121,6 +138,10 @@ class SingleSequence(Backend, Cache, ABC):
 
     batch_invariant, max_sequences, checkpoint_bytes = False, 1, 0
     _vocabulary: int
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.kv_bytes
 
     def new_cache(self) -> Cache:
         self.truncate(0)

@@ -167,6 +167,7 @@ class Text:
     chat_template: str | None  # file name
     special_tokens: dict[str, str]  # template variables such as bos_token
     stop_tokens: tuple[int, ...]
+    sampling: dict[str, float] = field(default_factory=dict)  # that the model's makers advise
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from typer import Option
 from edgespec.cli.reporting import Reporting
 from edgespec.cli.terminal import progress_display
 from edgespec.errors import UsageError
-from edgespec.loading import Loading
+from edgespec.loading import REMEMBERING, Loading
 from edgespec.options import check_choice, check_integer
 from edgespec.prompts import read_prompts
 from edgespec.runtime.settings import Settings
 
 
 def bench(
-    loading: Annotated[Loading, "keep_tables"],
+    loading: Annotated[Loading, *REMEMBERING, "lora"],
     reporting: Reporting,
     against: Annotated[
         str,

@@ -2,27 +2,47 @@
 
 import signal
 import threading
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from edgespec.cli.flags import System
-from edgespec.cli.inputs import at_terminal, is_command, read_schema, user_messages
+from edgespec.cli.inputs import at_terminal, is_command, user_messages, with_files_read
 from edgespec.cli.terminal import open_model, say, show_answer
 from edgespec.errors import UsageError
 from edgespec.loading import Loading
+from edgespec.options import option
 from edgespec.runtime.model import Model
 from edgespec.runtime.settings import Settings
-from edgespec.text.codec import Messages, latest_turns
+from edgespec.text.codec import SAMPLING_DEFAULTS, Messages, latest_turns
 
 _HELP = "/new starts again, /exit leaves, /help shows this, and Ctrl-C stops an answer."
 
 
-def chat(loading: Loading, settings: Annotated[Settings, "raw"], system: System = None) -> None:
+@dataclass(frozen=True)
+class Sampling:
+    """Where a flag is not given, the model's own advice counts."""
+
+    temperature: float | None = option(None, "0 is greedy. By default, the model's advice, or 0.")
+    top_k: int | None = option(None, "Sample from this many likeliest tokens. 0 is all.")
+    top_p: float | None = option(None, "Sample from the likeliest tokens up to this share.")
+    min_p: float | None = option(None, "Drop tokens below this share of the likeliest.")
+    repetition_penalty: float | None = option(None, "On prompt and answer. 1 is none.")
+
+
+def chat(
+    loading: Loading,
+    settings: Annotated[Settings, "raw", *SAMPLING_DEFAULTS],
+    sampling: Sampling,
+    system: System = None,
+) -> None:
     """Hold a conversation. /new starts again, /exit leaves, and Ctrl-C stops an answer."""
-    keywords = vars(settings) | {"json_schema": read_schema(settings.json_schema)}
+    given = {name: value for name, value in vars(sampling).items() if value is not None}
+    keywords = with_files_read(replace(settings, **given))
     opening = [] if system is None else [{"role": "system", "content": system}]
     with open_model(loading) as model:
         if model.codec.template is None:
             raise UsageError("this model has no chat template: use edgespec run --raw")
+        keywords |= model.codec.sampling | given
         turns: Messages = []
         if at_terminal():
             say(_HELP)
@@ -64,6 +84,6 @@ def _show_answer(model: Model, messages: Messages, keywords: dict[str, Any]) -> 
     try:
         keywords["cancel"] = cancel
         chunks = model.stream(messages, **keywords)
-        return show_answer(model, chunks).text
+        return show_answer(model, chunks).answer
     finally:
         signal.signal(signal.SIGINT, previous)

@@ -7,13 +7,13 @@ from typer import Option
 
 from edgespec.cli.reporting import Reporting
 from edgespec.cli.terminal import progress_display
-from edgespec.loading import Loading
+from edgespec.loading import REMEMBERING, Loading
 from edgespec.options import check_integer
 from edgespec.prompts import builtin_prompts, even_sample, read_prompts
 
 
 def evaluate(
-    loading: Annotated[Loading, "keep_tables"],
+    loading: Annotated[Loading, *REMEMBERING, "lora"],
     reporting: Reporting,
     reference: Annotated[
         str | None, Option(metavar="MODEL", help="By default, the model's source at f16.")

@@ -1,7 +1,7 @@
 """Makes a command's flags from the dataclasses that declare its options.
 
-An option's `flag` may give a `metavar`, another `type` or `initial` value, a way to `parse` its
-text, or say that it is `absent`.
+An option's `flag` may give its `names`, a `metavar`, another `type` or `initial` value, a way to
+`parse` its text, or say that it is `absent`.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from edgespec.options import REQUIRED, as_flag
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 System = Annotated[str | None, Option(help="A system message to begin with.")]
 
-_PLAIN_TYPES = (bool, int, float, str, int | None, float | None, Path | None)
+_PLAIN_TYPES = (bool, int, float, str, bool | None, int | None, float | None, Path | None)
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -60,7 +60,9 @@ def _parameter(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
         name,
         inspect.Parameter.KEYWORD_ONLY,
         default=None if "parse" in flag else flag.get("initial", field.default),
-        annotation=Annotated[read_as, Option(as_flag(name), rich_help_panel=panel, **shown)],
+        annotation=Annotated[
+            read_as, Option(flag.get("names", as_flag(name)), rich_help_panel=panel, **shown)
+        ],
     )
 
 

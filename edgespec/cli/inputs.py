@@ -13,6 +13,7 @@ from typing import Any
 from edgespec.cli.terminal import say
 from edgespec.errors import UsageError
 from edgespec.files import read_text
+from edgespec.runtime.settings import Settings
 from edgespec.terminal import is_terminal
 
 MAX_BYTES = 16 << 20
@@ -40,15 +41,22 @@ def read_prompt(argument: str | None) -> str:
     return argument
 
 
-def read_schema(schema: Any) -> Any:
-    """The flag holds the schema itself, or its file's name."""
-    if not isinstance(schema, str) or schema.lstrip().startswith("{"):
-        return schema
+def with_files_read(settings: Settings) -> dict[str, Any]:
+    """As keywords. The flags of a schema and a grammar hold the text itself, or its file's name."""
+    schema, grammar = settings.json_schema, settings.grammar
+    if isinstance(schema, str) and not schema.lstrip().startswith("{"):
+        schema = _read_file(schema, "schema")
+    if grammar is not None and not re.search(r"::=|\bstart\s*:", grammar):
+        grammar = _read_file(grammar, "grammar")
+    return vars(settings) | {"json_schema": schema, "grammar": grammar}
+
+
+def _read_file(name: str, what: str) -> str:
     try:
-        with Path(schema).open("rb") as file:
-            return read_text(file, schema, MAX_BYTES)
+        with Path(name).open("rb") as file:
+            return read_text(file, name, MAX_BYTES)
     except OSError as error:
-        raise UsageError(f"cannot read the schema {schema}: {error.strerror}") from error
+        raise UsageError(f"cannot read the {what} {name}: {error.strerror}") from error
 
 
 def at_terminal() -> bool:

@@ -3,10 +3,10 @@
 from typing import Annotated
 
 from edgespec.cli.terminal import open_model, say
-from edgespec.loading import Loading
+from edgespec.loading import REMEMBERING, Loading
 
 
-def pull(loading: Annotated[Loading, "threads", "context", "kv", "keep_tables"]) -> None:
+def pull(loading: Annotated[Loading, "threads", "context", "kv", *REMEMBERING]) -> None:
     """Download a model, and prepare all that its first run would."""
     with open_model(loading) as model:
         say(f"{model.name} is ready to run, on the {model.backend} backend")

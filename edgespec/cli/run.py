@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from edgespec.cli.flags import System
-from edgespec.cli.inputs import read_prompt, read_schema
+from edgespec.cli.inputs import read_prompt, with_files_read
 from edgespec.cli.terminal import open_model, show_answer
 from edgespec.errors import UsageError
 from edgespec.loading import Loading
@@ -19,7 +19,7 @@ def run(
     system: System = None,
 ) -> None:
     """Stream an answer to stdout, and its speed to stderr."""
-    keywords = vars(settings) | {"json_schema": read_schema(settings.json_schema)}
+    keywords = with_files_read(settings)
     if settings.raw and system is not None:
         raise UsageError("--system needs the chat template, so it cannot go with --raw")
     text = read_prompt(prompt)

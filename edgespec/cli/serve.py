@@ -20,16 +20,29 @@ def serve(
         list[str] | None,
         Option(metavar="NAME", help="A name that clients may call this machine by. Repeatable."),
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(metavar="URL", help="A site whose pages may call the server. Repeatable."),
+    ] = None,
 ) -> None:
-    """Serve an OpenAI-style API and a chat page."""
+    """Serve OpenAI's and Anthropic's APIs, and a chat page."""
     from edgespec import server
-    from edgespec.server.guard import check_key
+    from edgespec.server.guard import check_key, checked_origins
 
     # An empty variable would count as none, and so open a server that was meant to be locked.
     check_key(os.environ.get("EDGESPEC_API_KEY") if api_key is None else api_key)
+    origins = checked_origins(allow_origin or (), has_key=api_key is not None)
 
     def announce(url: str) -> None:
         say(f"Chat at {url} and call the API at {url.partition('/#')[0]}/v1; Ctrl-C stops")
 
     with open_model(loading) as model:
-        server.serve(model, host, port, api_key, allowed_hosts=allow_host or (), on_ready=announce)
+        server.serve(
+            model,
+            host,
+            port,
+            api_key,
+            allowed_hosts=allow_host or (),
+            allowed_origins=origins,
+            on_ready=announce,
+        )

@@ -1,4 +1,4 @@
-"""What commands show: answers on stdout, and progress, notices and speed on stderr."""
+"""What commands show: answers on stdout, and thoughts, progress, notices and speed on stderr."""
 
 import contextlib
 import logging
@@ -54,8 +54,15 @@ def open_model(loading: Loading) -> Model:
 
 
 def show_answer(model: Model, chunks: Iterable[Chunk]) -> Result:
+    is_thinking = False
     for chunk in chunks:
-        print(fit_for(sys.stdout, chunk.text), end="\n" if chunk.result else "", flush=True)
+        if chunk.reasoning:
+            _show_thought(chunk.reasoning if is_thinking else f"Thinking: {chunk.reasoning}")
+            is_thinking = True
+        if is_thinking and (chunk.answer or chunk.result):
+            _show_thought("\n\n")
+            is_thinking = False
+        print(fit_for(sys.stdout, chunk.answer), end="\n" if chunk.result else "", flush=True)
     assert chunk.result
     stats = chunk.result.stats
     if chunk.result.finish_reason == "length":
@@ -64,6 +71,14 @@ def show_answer(model: Model, chunks: Iterable[Chunk]) -> Result:
         say(f"edgespec: the answer was cut short: {limit}")
     say(speed_line(stats, model.backend))
     return chunk.result
+
+
+def _show_thought(text: str) -> None:
+    text, is_dim = (
+        fit_for(sys.stderr, text),
+        is_terminal(sys.stderr) and "NO_COLOR" not in os.environ,
+    )
+    print(f"\x1b[2m{text}\x1b[22m" if is_dim else text, end="", file=sys.stderr, flush=True)
 
 
 def speed_line(stats: Stats, backend: str) -> str:

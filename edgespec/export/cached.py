@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -20,6 +20,7 @@ from edgespec.cache import (
     short_hash,
 )
 from edgespec.errors import EdgespecError
+from edgespec.export.hf.lora import Adapter
 from edgespec.export.recipe import EXPORTER_VERSION, Recipe
 from edgespec.gguf.header import states_of_parts
 from edgespec.names.origins import record_origin
@@ -42,10 +43,11 @@ class CachedExport:
         progress: Progress,
         effort: str = "quick",
         portable: bool = True,
+        adapter: Adapter | None = None,
     ) -> None:
         """With no calibration, one that is not `portable` serves the native backend alone."""
         self._sources, self._progress, self._effort = sources, progress, effort
-        self._portable = portable or effort != "none"
+        self._portable, self._adapter = portable or effort != "none", adapter
         self._checkpoints: list[Checkpoint] = []
 
     def bundle(self) -> Bundle:
@@ -64,10 +66,15 @@ class CachedExport:
     @property
     def _prefix(self) -> str:
         places = [hub_id(source) or str(_local(source)) for source in self._sources]
+        places += [str(_local(self._adapter.folder))] if self._adapter else []
         return entry_name(places[0], places[1:], EXPORTER_VERSION, self._effort, self._portable)
 
+    def _name(self, versions: Iterable[str]) -> str:
+        adapter = [short_hash(self._adapter.digest)] if self._adapter else []
+        return "-".join([self._prefix, *versions, *adapter])
+
     def _existing(self, name: Shelf, open_: Callable[[Path], Opened]) -> Opened | None:
-        pattern = "-".join([self._prefix, *map(_version, self._sources)])
+        pattern = self._name(map(_version, self._sources))
         for folder in (cache_folder() / name).glob(pattern):
             with contextlib.suppress(EdgespecError):  # damaged: export it again
                 return open_(folder)
@@ -83,9 +90,10 @@ class CachedExport:
             from edgespec.export.pipeline import open_source
             from edgespec.export.resuming import exclusive
 
-            self._checkpoints = self._checkpoints or list(map(open_source, self._sources))
+            adapters = [self._adapter, None]
+            self._checkpoints = self._checkpoints or list(map(open_source, self._sources, adapters))
             versions = map(_version, self._sources, self._checkpoints)
-            folder = shelf(name) / "-".join([prefix, *versions])
+            folder = shelf(name) / self._name(versions)
             with exclusive(f"{name}-{prefix}"), blaming_the_cache():
                 with contextlib.suppress(EdgespecError):  # another first run has just finished
                     return open_(folder)
@@ -113,7 +121,9 @@ class CachedExport:
             return
         export = Export(recipe, target, draft, self._progress)
         if draft and self._effort != "none":
-            alone = CachedExport(self._sources[:1], self._progress, self._effort)
+            alone = CachedExport(
+                self._sources[:1], self._progress, self._effort, adapter=self._adapter
+            )
             alone._checkpoints = [target]
             export.extend(alone.bundle(), folder)
         elif note := export.fill(folder, keeps_answers=True).manifest.settings.get("conversion"):

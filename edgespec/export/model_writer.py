@@ -81,7 +81,8 @@ def copy_text(checkpoint: Checkpoint, folder: Path, prefix: str = "") -> Text:
     if checkpoint.chat_template is not None:
         template = f"{prefix}chat_template.jinja"
         (folder / template).write_bytes(checkpoint.chat_template.encode(errors="replace"))
-    return Text(tokenizer, template, checkpoint.special_tokens, checkpoint.codec.stop_tokens)
+    codec = checkpoint.codec
+    return Text(tokenizer, template, checkpoint.special_tokens, codec.stop_tokens, codec.sampling)
 
 
 def copy_licences(checkpoint: Checkpoint, folder: Path, role: Role) -> None:

@@ -32,6 +32,7 @@ from edgespec.export.draft.writing import DraftWriter
 from edgespec.export.early_exit.preparation import prepare_early_exit
 from edgespec.export.hf.checkpoint import Checkpoint, open_checkpoint
 from edgespec.export.hf.eagle import head_settings
+from edgespec.export.hf.lora import Adapter
 from edgespec.export.model_writer import (
     copy_licences,
     copy_text,
@@ -104,7 +105,8 @@ class Export:
 
     @classmethod
     def opening(cls, recipe: Recipe, progress: Progress) -> "Export":
-        target = open_source(locate(recipe.target, progress))
+        adapter = Adapter(recipe.lora) if recipe.lora else None
+        target = open_source(locate(recipe.target, progress), adapter)
         name = recipe.draft
         if is_auto(name):
             body = (each for each in target.tensor_names if each.startswith("layers."))
@@ -200,7 +202,8 @@ class Export:
         recipe, models = self._recipe, filter(None, (self.target, self.draft))
         files = [(str(model.folder.resolve()), file_states(model.folder)) for model in models]
         flags = recipe.weights, recipe.effort, recipe.answered_tokens, self._tabled is self._text
-        return entry_name(self.target.name, EXPORTER_VERSION, files, flags, self._text.samples)
+        weights = files, self.target.fingerprint  # which an adapter changes
+        return entry_name(self.target.name, EXPORTER_VERSION, weights, flags, self._text.samples)
 
     def _answer(self, bundle: Bundle, work: Path) -> None:
         _check_output(bundle, bundle.manifest.target, self._text)
@@ -225,7 +228,7 @@ class Export:
 
 
 def _check_apart(recipe: Recipe, destination: Path) -> None:
-    for source in filter(None, (recipe.target, recipe.draft)):
+    for source in filter(None, (recipe.target, recipe.draft, recipe.lora)):
         place = Path(os.path.realpath(os.path.expanduser(source)))  # noqa: PTH111 - it never raises
         if os.path.lexists(place) and place.is_relative_to(os.path.realpath(destination)):
             raise EdgespecError(f"{destination} holds the export's own source: name a new folder")
@@ -260,10 +263,12 @@ def _check_output(bundle: Bundle, model: StoredModel, text: Calibration) -> None
         )
 
 
-def open_source(source: Name) -> Checkpoint:
+def open_source(source: Name, adapter: Adapter | None = None) -> Checkpoint:
     """A GGUF file, a checkpoint folder or a Hugging Face id."""
     if path := gguf_path(source):
         from edgespec.gguf.convert.checkpoint import open_gguf_checkpoint
 
-        return open_gguf_checkpoint(path)
-    return open_checkpoint(source)
+        checkpoint = open_gguf_checkpoint(path)
+    else:
+        checkpoint = open_checkpoint(source)
+    return checkpoint.adapted(adapter) if adapter else checkpoint

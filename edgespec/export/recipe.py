@@ -10,6 +10,7 @@ from edgespec.bundle.manifest import Precision
 from edgespec.errors import UsageError
 from edgespec.options import (
     REQUIRED,
+    a_path,
     as_flag,
     between,
     check_integer,
@@ -20,7 +21,7 @@ from edgespec.options import (
 )
 
 # Raise it whenever the same inputs should give another export: cached ones are then made again.
-EXPORTER_VERSION = 3
+EXPORTER_VERSION = 4
 
 _CALIBRATION_TOKENS = {"none": 0, "quick": 1536, "best": 6144}
 EFFORTS = tuple(_CALIBRATION_TOKENS)
@@ -80,6 +81,9 @@ class Recipe:
         "The time for teaching the draft its target. Needs torch.",
         between(0.01, _MOST_FITTING_MINUTES),
         metavar="MINUTES",
+    )
+    lora: Name | None = option(
+        None, "A LoRA adapter that PEFT saved, to merge.", a_path, metavar="FOLDER"
     )
 
     def __post_init__(self) -> None:

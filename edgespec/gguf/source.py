@@ -90,9 +90,10 @@ class GgufFile:
             ids = {"bos_token": theirs.begin_token, "eos_token": theirs.end_token}
             special = {key: theirs.token_bytes(ids[key]).decode(errors="replace") for key in ids}
             stops = (*theirs.stop_tokens, *header.token_ids(keys.STOP_TOKENS))
-        source = header.get("tokenizer.chat_template", str, "")
+        source = vocabulary.chat_template(header)
         template = ChatTemplate(source, special) if source else None
-        return TextCodec(tokenizer, template, stops, self.facts.vocabulary)
+        sampling = vocabulary.sampling(header)
+        return TextCodec(tokenizer, template, stops, self.facts.vocabulary, sampling)
 
     @cached_property
     def tables(self) -> Tables | None:

@@ -8,10 +8,19 @@ from typing import Any
 from edgespec.errors import EdgespecError
 from edgespec.gguf import keys
 from edgespec.gguf.header import GgufHeader
+from edgespec.text.codec import usable_sampling
 from edgespec.text.description import InMemory
+from edgespec.text.template import with_tool_template
 
 TokenType = IntEnum("TokenType", "NORMAL UNKNOWN CONTROL USER_DEFINED UNUSED BYTE")
 
+SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
 _VARIABLES = {
     "bos_token": "bos",
     "eos_token": "eos",
@@ -62,6 +71,15 @@ def special_tokens(header: GgufHeader) -> dict[str, str]:
     usual = {"unknown": 0, "bos": 1, "eos": 2} if is_sentencepiece else {}
     ids = {each: token_id(header, key, usual.get(key, -1)) for each, key in _VARIABLES.items()}
     return {variable: tokens[index] for variable, index in ids.items() if index is not None}
+
+
+def chat_template(header: GgufHeader) -> str | None:
+    names = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
+    return with_tool_template(*(header.get(name, str, "") or None for name in names))
+
+
+def sampling(header: GgufHeader) -> dict[str, float]:
+    return usable_sampling({name: header.metadata.get(key) for name, key in SAMPLING_KEYS.items()})
 
 
 def check_rules(header: GgufHeader) -> None:

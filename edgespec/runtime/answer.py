@@ -4,8 +4,8 @@ import queue
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,16 +13,16 @@ from edgespec.backends.contract import Logits, Segment
 from edgespec.backends.top import log_softmax
 from edgespec.errors import EdgespecError
 from edgespec.runtime.early_exit import Schedule
+from edgespec.runtime.request import Request
 from edgespec.runtime.results import Chunk, FinishReason, Result, Stats, TokenLogprob
 from edgespec.runtime.sampling import Sampler
 from edgespec.runtime.sequence import CachedSequence
-from edgespec.runtime.settings import Settings
 from edgespec.runtime.speculate.costs import PassTime
 from edgespec.runtime.speculate.planner import Planner
 from edgespec.runtime.speculate.speculation import Speculation
 from edgespec.runtime.speculate.tree import Tree, root_of
 from edgespec.text.codec import TextCodec
-from edgespec.text.grammar import Grammar
+from edgespec.text.reading import Reader
 from edgespec.text.stream import TextStream
 
 _PATIENCE_SECONDS = 2.0  # with a stream that goes unread, while its place is needed
@@ -30,12 +30,13 @@ _PATIENCE_SECONDS = 2.0  # with a stream that goes unread, while its place is ne
 
 @dataclass(eq=False)
 class Caller:
-    """One call of `stream` or `generate_many`."""
+    """One call of `stream`, `astream` or `generate_many`."""
 
     lead: float  # how many unread chunks an answer may have, when others' steps carry it along
     thread: int = 0
     asked_at: float = 0.0
     has_left: bool = False
+    is_attended: bool = False  # by a thread that steps for it, whatever its reader does
     news: queue.SimpleQueue[None] = field(default_factory=queue.SimpleQueue)
 
     def ask(self) -> None:
@@ -43,6 +44,8 @@ class Caller:
 
     def gives_way_to(self, other: "Caller") -> bool:
         """A thread that asks for something else is not reading its earlier stream."""
+        if self.is_attended:
+            return False
         if self.thread == other.thread:
             return self is not other and other.asked_at >= self.asked_at
         return other.asked_at - self.asked_at > _PATIENCE_SECONDS
@@ -54,16 +57,15 @@ class Answer:
     def __init__(
         self,
         caller: Caller,
-        prompt: list[int],
-        settings: Settings,
+        request: Request,
         codec: TextCodec,
         speculation: Speculation,
-        grammar: Grammar | None,
         schedule: Schedule | None,
     ) -> None:
+        prompt, settings = request.prompt, request.settings
         self.caller, self.prompt, self._settings = caller, prompt, settings
-        self._codec, self._speculation = codec, speculation
-        self._grammar, self._schedule = grammar, schedule
+        self._request, self._codec, self._speculation = request, codec, speculation
+        self._schedule = schedule
         self._stop_tokens = frozenset(codec.stop_tokens)
         self._end = speculation.target.context
         if settings.max_tokens is not None:
@@ -72,7 +74,7 @@ class Answer:
         self.read = 0  # of the chunks
         self.error: EdgespecError | None = None
         self.sequence: CachedSequence | None = None
-        self._text = self._replayed_text()  # which refuses a bad stop at once
+        self._text, self._reader = self._replayed_text()  # which refuses a bad stop at once
         self._publishing = threading.RLock()
         self._planner: Planner | None = None
         self._prefill: deque[Sequence[int]] = deque()
@@ -103,13 +105,17 @@ class Answer:
         if (full := self._end == len(self.prompt)) or self._settings.cancelled:
             with self._publishing:
                 last = Chunk("", [], [], None if self._settings.logprobs is None else [])
-                self._finish("length" if full else "cancelled", last, self._replayed_text())
+                self._finish("length" if full else "cancelled", last, *self._replayed_text())
         return self.result is not None
 
-    def enter(self, sequence: CachedSequence) -> None:
+    def enter(
+        self, sequence: CachedSequence, on_prompt: Callable[[CachedSequence, int], None]
+    ) -> None:
+        """`on_prompt` is called at the prompt's end, with the tokens that were cached."""
+        self._on_prompt = on_prompt
         tokens = [token for chunk in self.chunks for token in chunk.tokens]
-        self._history, self._text = self.prompt + tokens, self._replayed_text()
-        self._sampler = Sampler(self._settings, self.prompt, self._grammar and self._grammar.copy())
+        self._history, (self._text, self._reader) = self.prompt + tokens, self._replayed_text()
+        self._sampler = Sampler(self._settings, self.prompt, self._request.guide())
         for token in tokens:
             self._sampler.advance(token)
         try:
@@ -161,9 +167,9 @@ class Answer:
             stopped = self._text.stopped or chunk.tokens[-1] in self._stop_tokens
             if stopped or len(self._history) == self._end:
                 self._kv_bytes = self.sequence.cache.kv_bytes
-                self._finish("stop" if stopped else "length", chunk, self._text)
+                self._finish("stop" if stopped else "length", chunk, self._text, self._reader)
             else:
-                self._publish(chunk)
+                self._publish(replace(chunk, **vars(self._reader.push(chunk.text))))
 
     def _accept_tree(self, sequence: CachedSequence, logits: Logits, timing: PassTime) -> Chunk:
         """Each token is chosen as plain decoding would. Drafts only decide how far a pass goes."""
@@ -187,6 +193,7 @@ class Answer:
         sequence.commit(range(len(part)), part)
         if len(sequence.tokens) == len(self.prompt):
             sequence.end_prompt()
+            self._on_prompt(sequence, self._known)
         if self._prefill:
             return None
         self._history.append(token := self._sampler.choose(logits[0]))
@@ -201,12 +208,13 @@ class Answer:
         )
         return self._chunk([token], [logits[0]])
 
-    def _replayed_text(self) -> TextStream:
+    def _replayed_text(self) -> tuple[TextStream, Reader]:
         stops = () if self._settings.stop is None else self._settings.stop
         text = TextStream(self._codec.tokenizer, stops, continuation=self._settings.raw)
         for token in (token for chunk in self.chunks for token in chunk.tokens):
             text.push(token)
-        return text
+        (reader := self._request.reader()).push("".join(chunk.text for chunk in self.chunks))
+        return text, reader
 
     def _chunk(self, tokens: list[int], logits: list[Logits]) -> Chunk:
         text, kept = "", 0
@@ -219,18 +227,26 @@ class Answer:
             logprobs = [_logprob(tokens[i], logits[i], top) for i in range(kept)]
         return Chunk(text, tokens[:kept], [i + 1 < len(tokens) for i in range(kept)], logprobs)
 
-    def _finish(self, reason: FinishReason, last: Chunk, stream: TextStream) -> None:
-        text, chunks = last.text + stream.flush(), [*self.chunks, last]
+    def _finish(
+        self, reason: FinishReason, last: Chunk, stream: TextStream, reader: Reader
+    ) -> None:
+        text = last.text + stream.flush()
+        last = replace(last, text=text, **vars(reader.push(text, last=True)))
+        chunks = [*self.chunks, last]
         tokens = [token for chunk in chunks for token in chunk.tokens]
         logprobs = [each for chunk in chunks for each in chunk.logprobs or ()]
         result = Result(
-            text="".join(chunk.text for chunk in self.chunks) + text,
+            text="".join(chunk.text for chunk in chunks),
             tokens=tokens,
             finish_reason="stop" if stream.stopped else reason,
             stats=self._stats(len(tokens)),
             logprobs=None if last.logprobs is None else logprobs,
+            reasoning="".join(chunk.reasoning for chunk in chunks),
+            answer="".join(chunk.answer for chunk in chunks),
+            tool_calls=[call for chunk in chunks for call in chunk.tool_calls],
+            stop_string=stream.stopped_by,
         )
-        self._publish(Chunk(text, last.tokens, last.guessed, last.logprobs, result))
+        self._publish(replace(last, result=result))
 
     def _publish(self, chunk: Chunk) -> None:
         with self._publishing:

@@ -1,14 +1,23 @@
 """A loaded model: what `edgespec.load` returns."""
 
+import asyncio
 import contextlib
 import ctypes
 import itertools
 import logging
 import math
-import numbers
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Sized,
+)
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +29,7 @@ from edgespec.errors import EdgespecError, UsageError
 from edgespec.integrity import OpenFile
 from edgespec.options import check_integer, taking
 from edgespec.runtime.answer import Answer, Caller
+from edgespec.runtime.background import Background
 from edgespec.runtime.early_exit import (
     Depths,
     EarlyExitSetting,
@@ -28,6 +38,8 @@ from edgespec.runtime.early_exit import (
     describe_loss,
     parse_early_exit,
 )
+from edgespec.runtime.prompt_folder import PromptFolder
+from edgespec.runtime.request import Requests
 from edgespec.runtime.results import Chunk, Result
 from edgespec.runtime.scheduler import Scheduler
 from edgespec.runtime.settings import Settings
@@ -36,8 +48,6 @@ from edgespec.runtime.speculate.drafters.choosing import model_drafter
 from edgespec.runtime.speculate.kept_tables import KeptTables
 from edgespec.runtime.speculate.speculation import Speculation
 from edgespec.sources import Bundled, Source
-from edgespec.text.codec import PromptTooLong
-from edgespec.text.grammar import GrammarFactory
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -60,6 +70,8 @@ class Model:
         files: Iterable[OpenFile] = (),
         search: Callable[[Backend], EarlyExit] | None = None,
         keep_tables: str | os.PathLike[str] | None = None,
+        cache_budget: int | None = None,
+        folder: PromptFolder | None = None,
     ) -> None:
         """`draft` takes the place of the source's own. `files` are closed with the model.
 
@@ -89,11 +101,12 @@ class Model:
                 closing.callback(backend.close)
                 drafter = model_drafter(backend, self.draft_source, self.target, source, tables)
             self.speculation = Speculation(self.target, tables, drafter, self.depths, kept=kept)
+            controls, free = self.codec.control_tokens, closing.pop_all().close
             self.scheduler = Scheduler(
-                self.target, self.speculation, self.codec.control_tokens, closing.pop_all().close
+                self.target, self.speculation, controls, free, cache_budget, folder
             )
         self.warned_of: set[EarlyExitSetting] = set()
-        self._grammars: GrammarFactory | None = None
+        self.requests, self._background = Requests(source), Background(self.scheduler)
         self._forked = False
         # Also for a model that is never closed.
         self._save = kept and weakref.finalize(self, kept.save, *self.speculation.tables)
@@ -114,6 +127,23 @@ class Model:
         """The most tokens in prompt and answer."""
         return self.target.context
 
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The ids that end an answer."""
+        return self.codec.stop_tokens
+
+    @taking(Settings)
+    def tokenize(self, prompt: Prompt, settings: Settings) -> list[int]:
+        """The ids that `generate` would run, however many."""
+        return self.requests.encode(prompt, settings, None)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        """Their text, without control tokens."""
+        tokens = list(ids) if isinstance(ids, Iterator) else ids
+        if isinstance(tokens, Sized) and not len(tokens):
+            return ""
+        return self.codec.tokenizer.decode(self.requests.checked_tokens(tokens, None))
+
     @taking(Settings)
     def generate(self, prompt: Prompt, settings: Settings) -> Result:
         """The whole answer to a string, which is one user message, or to a list of messages."""
@@ -131,6 +161,17 @@ class Model:
         """The answer, a chunk for each pass of the target. Bad arguments raise at once."""
         return self._chunks(*self._answers(Caller(lead=2), [prompt], settings))
 
+    @taking(Settings)
+    async def agenerate(self, prompt: Prompt, settings: Settings) -> Result:
+        """`generate`, for asyncio. Calls that are awaited together share passes."""
+        [result] = [chunk.result async for chunk in self._achunks(prompt, settings) if chunk.result]
+        return result
+
+    @taking(Settings)
+    def astream(self, prompt: Prompt, settings: Settings) -> AsyncGenerator[Chunk, None]:
+        """`stream`, for asyncio. Closing it, or cancelling its task, ends the answer."""
+        return self._achunks(prompt, settings)
+
     def logits(
         self,
         token_ids: Iterable[int],
@@ -142,24 +183,27 @@ class Model:
         The first `prompt_length` tokens run as a prompt, which matters to early exit and ZipCache.
         """
         self._check_open()
-        tokens = self._checked_tokens(token_ids)
+        tokens = self.requests.checked_tokens(token_ids, self.context)
         check_integer("prompt_length", prompt_length, 0, len(tokens))
         schedule = self._schedule(early_exit, prompt_length, warn=False)
 
         def run() -> Logits:
-            (sequence := self.scheduler.idle_sequence()).rewind([], schedule)
+            self.scheduler.idle_sequence()  # which makes a place
+            (sequence := self.scheduler.prompts.take([], [])).rewind([], schedule)
             logits = np.empty((len(tokens), self.source.facts.vocabulary), np.float32)
             for end in (prompt_length, len(tokens)):
                 while (start := len(sequence.tokens)) < end:
                     part = tokens[start : min(start + self.target.prompt_rows, end)]
                     logits[start : start + len(part)] = sequence.append(part, len(part))
                 sequence.end_prompt()
+            sequence.prompt_length = 0  # it is no conversation, so the next prompt may take it
+            self.scheduler.prompts.keep(sequence)
             return logits
 
         return self.scheduler.between_answers(run)
 
     def reset(self) -> None:
-        """Forget the cached prompt, and all that the drafters learnt since loading."""
+        """Forget the prompts cached in memory, and all that the drafters learnt since loading."""
         self._check_open()
         self.scheduler.between_answers(self.scheduler.forget, self.scheduler.places)
 
@@ -192,15 +236,21 @@ class Model:
         if "self" in settings.named_drafters:
             self.find_layers_to_skip()
         self.speculation.check(settings)
-        encoded, grammar = [self._encode(prompt, settings) for prompt in prompts], None
-        if settings.json_schema is not None:
-            self._grammars = self._grammars or self.source.grammar_factory()
-            grammar = self._grammars.json_schema(settings.json_schema)
-        schedules = [self._schedule(settings.early_exit, len(each), warn=True) for each in encoded]
-        return [
-            Answer(caller, tokens, settings, self.codec, self.speculation, grammar, schedule)
-            for tokens, schedule in zip(encoded, schedules, strict=True)
+        requests = self.requests.make(prompts, settings, self.context)
+        schedules = [
+            self._schedule(settings.early_exit, len(r.prompt), warn=True) for r in requests
         ]
+        return [
+            Answer(caller, request, self.codec, self.speculation, schedule)
+            for request, schedule in zip(requests, schedules, strict=True)
+        ]
+
+    async def _achunks(self, prompt: Prompt, settings: Settings) -> AsyncGenerator[Chunk, None]:
+        caller = Caller(lead=math.inf, is_attended=True)
+        [answer] = await asyncio.to_thread(self._answers, caller, [prompt], settings)
+        async with contextlib.aclosing(self._background.chunks(answer)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     def _complete(self, prompts: Iterable[Prompt], settings: Settings) -> list[Result]:
         answers = self._answers(caller := Caller(lead=math.inf), prompts, settings)
@@ -252,27 +302,6 @@ class Model:
         if self._forked:
             raise UsageError("a model does not survive a fork: load it in the child process")
         self.scheduler.check_open()
-
-    def _encode(self, prompt: Any, settings: Settings) -> list[int]:
-        is_chat = isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt[:1])
-        if settings.raw and not isinstance(prompt, str) and not is_chat:
-            return self._checked_tokens(prompt)
-        return self.codec.encode_prompt(
-            prompt, raw=settings.raw, tools=settings.tools, context=self.context
-        )
-
-    def _checked_tokens(self, token_ids: object) -> list[int]:
-        if not isinstance(token_ids, Iterable) or isinstance(token_ids, str | bytes):
-            raise UsageError("token ids must be a list of whole numbers")
-        tokens, vocabulary = list(token_ids), self.source.facts.vocabulary
-        if not tokens:
-            raise UsageError("the prompt is empty")
-        if len(tokens) > self.context:
-            raise PromptTooLong(len(tokens), self.context)
-        for token in tokens:
-            if not isinstance(token, numbers.Integral) or not 0 <= int(token) < vocabulary:
-                raise UsageError(f"token ids run from 0 to {vocabulary - 1}; {token!r} is none")
-        return [int(token) for token in tokens]
 
 
 def _abandon_models() -> None:

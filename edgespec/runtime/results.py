@@ -1,7 +1,9 @@
 """What `generate` and `stream` return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from edgespec.text.tool_calls import Call
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -36,11 +38,15 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class Result:
-    text: str  # The whole answer
+    text: str  # All that was generated, with any thought and calls
     tokens: list[int]  # With the end token, if the model wrote one
     finish_reason: FinishReason  # `stop`, `length` or `cancelled`
     stats: Stats  # Where the time and the memory went
     logprobs: list[TokenLogprob] | None = None  # For each token, if they were asked for
+    reasoning: str = ""  # The thought, without its tags
+    answer: str = ""  # The text without the thought and the calls
+    tool_calls: list[Call] = field(default_factory=list)  # In OpenAI's form
+    stop_string: str | None = None  # The one of `stop` that ended it
 
 
 @dataclass(frozen=True)
@@ -50,3 +56,6 @@ class Chunk:
     guessed: list[bool]  # For each token, whether it was drafted
     logprobs: list[TokenLogprob] | None = None  # For each token, if they were asked for
     result: Result | None = None  # On the last chunk
+    reasoning: str = ""  # What has become known of the thought
+    answer: str = ""  # And of the answer
+    tool_calls: list[Call] = field(default_factory=list)  # Those that have become whole

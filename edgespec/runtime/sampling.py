@@ -7,6 +7,7 @@ position then depends on that position's logits alone, however they were reached
 import hashlib
 import math
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,13 +15,14 @@ from numpy.typing import NDArray
 
 from edgespec.backends.contract import Logits
 from edgespec.errors import EdgespecError
-from edgespec.runtime.settings import Settings
-from edgespec.text.grammar import Grammar
+from edgespec.runtime.settings import BAN, Settings
+from edgespec.text.guide import Guide
 
 _MIXERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
 _UNIFORM_BITS = 23  # as many as float32 holds with half a step to spare
 _NOISE_SPAN = 20.0  # of such noise: a token further than this below the best cannot win
 _GREEDY_BELOW = 1e-6
+_BANNED = -1e6  # finite, so that a grammar that allows nothing else still has a way on
 
 
 class Noise:
@@ -53,24 +55,25 @@ class Noise:
 
 
 class Sampler:
-    """One answer's choices: penalty, grammar, temperature, top-k, top-p, min-p, in that order."""
+    """One answer's choices: penalties, biases, guide, temperature, top-k, top-p, min-p, in turn."""
 
-    def __init__(self, settings: Settings, prompt: Sequence[int], grammar: Grammar | None) -> None:
-        self.grammar = grammar
+    def __init__(self, settings: Settings, prompt: Sequence[int], guide: Guide | None) -> None:
+        self.guide = guide
         self.temperature = float(settings.temperature)
         self.noise = Noise(settings.seed) if self.temperature >= _GREEDY_BELOW else None
         self._settings = settings
         self._position = len(prompt)
         self._seen = set(prompt) if settings.repetition_penalty != 1 else None
+        is_counted = settings.presence_penalty or settings.frequency_penalty
+        self._counts = Counter[int]() if is_counted else None
+        self._biased = np.array(list(settings.biases), np.intp)
+        self._biases = np.array([b if b > -BAN else _BANNED for b in settings.biases.values()])
 
     def choose(self, logits: Logits) -> int:
         """The next token, which then counts as part of the answer."""
-        if self._seen is not None:
-            seen, penalty = list(self._seen), np.float32(self._settings.repetition_penalty)
-            logits, values = logits.copy(), logits[seen]
-            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-        if self.grammar:
-            logits = np.where(self.grammar.allowed(), logits, np.float32(-np.inf))
+        logits = self._adjusted(logits)
+        if self.guide and (allowed := self.guide.allowed()) is not None:
+            logits = np.where(allowed, logits, np.float32(-np.inf))
         token = int(logits.argmax())
         if not math.isfinite(logits[token]):
             raise EdgespecError("the model's output is not finite; `edgespec inspect` checks it")
@@ -83,8 +86,27 @@ class Sampler:
         self._position += 1
         if self._seen is not None:
             self._seen.add(token)
-        if self.grammar:
-            self.grammar.advance(token)
+        if self._counts is not None:
+            self._counts[token] += 1
+        if self.guide:
+            self.guide.advance(token)
+
+    def _adjusted(self, logits: Logits) -> Logits:
+        settings = self._settings
+        if self._seen or self._counts or self._biased.size:
+            logits = logits.copy()
+        if self._seen:
+            seen, penalty = list(self._seen), np.float32(settings.repetition_penalty)
+            values = logits[seen]
+            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+        if self._counts:
+            counts = np.array(list(self._counts.values()), np.float32)
+            logits[list(self._counts)] -= (
+                settings.presence_penalty + settings.frequency_penalty * counts
+            )
+        if self._biased.size:
+            logits[self._biased] += self._biases
+        return logits
 
     def _sample(self, logits: Logits, largest: float, noise: Noise) -> int:
         top_k, top_p, min_p = self._settings.top_k, self._settings.top_p, self._settings.min_p

@@ -8,11 +8,14 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence, Set
+from functools import partial
 from typing import TypeVar
 
 from edgespec.backends.contract import Backend
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.answer import Answer, Caller
+from edgespec.runtime.prompt_cache import PromptCache
+from edgespec.runtime.prompt_folder import PromptFolder
 from edgespec.runtime.sequence import CachedSequence
 from edgespec.runtime.speculate.costs import PassTime
 from edgespec.runtime.speculate.speculation import Speculation
@@ -30,13 +33,17 @@ class Scheduler:
         speculation: Speculation,
         control_tokens: Set[int],
         free: Callable[[], None],
+        cache_budget: int | None = None,
+        folder: PromptFolder | None = None,
     ) -> None:
         """`free` is called once, when it has been closed and no step is running."""
-        self._target, self._speculation, self._control_tokens = target, speculation, control_tokens
+        self._target, self._speculation = target, speculation
         backends = [target, *([speculation.draft.backend] if speculation.draft else [])]
         self.places = min(backend.max_sequences for backend in backends)
         self._answers: dict[Answer, None] = {}  # in order of arrival; live if it has a sequence
-        self._idle: CachedSequence | None = None  # of the last answer: the prompt cache
+        taps = speculation.draft.taps if speculation.draft else ()
+        new_sequence = partial(CachedSequence, target, control_tokens, taps)
+        self.prompts = PromptCache(backends, new_sequence, cache_budget, folder)
         # Taken only by `with`, which Ctrl-C cannot leave half done. A thread that finds itself
         # through the gate and `_busy` held is in a signal handler.
         self._gate, self._busy = threading.RLock(), threading.Lock()
@@ -68,6 +75,7 @@ class Scheduler:
             answer.accept(next(logits) if segment else None, timing, started)
             answer.caller.asked_at = time.monotonic()  # a step's own time is not idleness
         self._retire()
+        self.prompts.make_room(spared=not self._live())
         return bool(answers)
 
     def advance(self, caller: Caller, answers: Sequence[Answer]) -> None:
@@ -105,14 +113,13 @@ class Scheduler:
         self._retire()
         if len(live := self._live()) == self.places:
             self._evict(min(live, key=lambda answer: answer.caller.asked_at))
-        self._idle = self._idle or self._new_sequence()
-        return self._idle
+        return self.prompts.latest()
 
     def forget(self) -> None:
         """Answers that are under way run their tokens again, once their callers ask."""
         for answer in list(self._answers):
             self._evict(answer)
-        self._idle = None
+        self.prompts.clear()
         self._speculation.reset()
 
     def close(self) -> None:
@@ -161,10 +168,6 @@ class Scheduler:
             self.forget()
             return True
 
-    def _new_sequence(self) -> CachedSequence:
-        draft = self._speculation.draft
-        return CachedSequence(self._target, self._control_tokens, draft.taps if draft else ())
-
     def _live(self) -> list[Answer]:
         return [answer for answer in list(self._answers) if answer.sequence]
 
@@ -174,7 +177,8 @@ class Scheduler:
                 self._evict(answer)
 
     def _evict(self, answer: Answer) -> None:
-        self._idle = answer.leave() or self._idle
+        if sequence := answer.leave():
+            self.prompts.keep(sequence)
         self._answers.pop(answer, None)
 
     def _admit(self) -> None:
@@ -190,10 +194,5 @@ class Scheduler:
                 if not (oldest := next(unread, None)):
                     continue
                 self._evict(oldest)
-            return answer.enter(self._sequence_for(answer.prompt))
-
-    def _sequence_for(self, prompt: Sequence[int]) -> CachedSequence:
-        idle, self._idle = self._idle or self._new_sequence(), None
-        others = [answer.sequence for answer in self._live() if answer.sequence]
-        best = max([idle, *others], key=lambda sequence: sequence.shared_length(prompt))
-        return idle if best is idle else best.fork()
+            others = [each.sequence for each in self._live() if each.sequence]
+            return answer.enter(self.prompts.take(answer.prompt, others), self.prompts.on_prompt)

@@ -10,7 +10,14 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.contract import Backend, Logits, Segment, SharedCache, SkipsLayers
+from edgespec.backends.contract import (
+    Backend,
+    Logits,
+    SavedCache,
+    Segment,
+    SharedCache,
+    SkipsLayers,
+)
 from edgespec.runtime.early_exit import Schedule
 
 KEPT_STATES = 256
@@ -19,8 +26,10 @@ _HEADER_TOKENS = 8  # after a control token, such as a role's name, which an edi
 
 
 def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(one), len(other)))
+    start, most = 0, min(len(one), len(other))
+    while start < most and one[start : start + 256] == other[start : start + 256]:  # far quicker
+        start += 256
+    return next((i for i in range(start, most) if one[i] != other[i]), most)
 
 
 class CachedSequence:
@@ -38,6 +47,8 @@ class CachedSequence:
         self._tapped: Segment | None = None
         self.backend, self.cache = backend, backend.new_cache()
         self.tokens: list[int] = []
+        self.prompt_length = 0  # of its last answer
+        self.is_restored = False  # so no drafter has seen its tokens
         self.drafters: dict[str, Any] = {}  # each `Drafter`, by name
         self._control_tokens, self._fork = control_tokens, 0
         self._schedule: Schedule | None = None
@@ -53,6 +64,19 @@ class CachedSequence:
 
     def shared_length(self, wanted: Sequence[int]) -> int:
         return shared_length(self.tokens, wanted)
+
+    def reusable_length(self, wanted: Sequence[int]) -> int:
+        """What `rewind` would keep."""
+        shared = self.shared_length(wanted)
+        if self.backend.max_sequences == 1:
+            return shared
+        caches = [cast(SharedCache, self.cache), *(cache for _, cache in self._checkpoints)]
+        return max(cache.reachable(shared) for cache in caches)
+
+    def resume(self, tokens: Sequence[int]) -> None:
+        """Of a new sequence, into whose cache these tokens' pages have been loaded."""
+        self.tokens = list(tokens[: cast(SavedCache, self.cache).resume(len(tokens))])
+        self.is_restored = True
 
     def rewind(self, wanted: Sequence[int], schedule: Schedule | None = None) -> int:
         """Keep as much of the cache as `wanted` begins with, and return its length.
@@ -119,6 +143,7 @@ class CachedSequence:
 
     def end_prompt(self) -> None:
         self.cache.end_prompt()
+        self.prompt_length = len(self.tokens)
         self._checkpoint(len(self.tokens) - 1)
 
     def _checkpoint(self, earliest: int) -> None:

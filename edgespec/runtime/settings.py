@@ -1,16 +1,28 @@
 """The keywords of `generate` and `stream`, checked before any work starts."""
 
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from edgespec.errors import UsageError
-from edgespec.options import between, check_options, option, whole
+from edgespec.options import (
+    between,
+    check_number,
+    check_options,
+    json_object,
+    of_type,
+    option,
+    true_or_false,
+    whole,
+)
 from edgespec.runtime.early_exit import EarlyExitSetting, parse_early_exit
 
 DRAFTERS = ("draft", "suffix", "recycle", "self")
 MAX_LOGPROBS = 20
+BAN = 100  # the largest bias
+_OF_CHATS = ("thinking", "thinking_budget", "template_arguments", "continue_final_message")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +41,19 @@ class Settings:
     repetition_penalty: float = option(
         1.0, "On the tokens of prompt and answer. 1 is none.", between(0.001, 1000)
     )
+    presence_penalty: float = option(
+        0.0, "Taken from the logit of each token that the answer has.", between(-2, 2)
+    )
+    frequency_penalty: float = option(
+        0.0, "The same, for each time that it has it.", between(-2, 2)
+    )
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None = option(
+        None,
+        "Added to logits, by token id. From -100, which bans the token, to 100.",
+        of_type(Mapping, "a dictionary of token ids"),
+        metavar="JSON",
+        parse=json_object("--logit-bias"),
+    )
     seed: int | None = option(None, "Makes sampling repeatable.", whole(-(2**63), 2**64 - 1))
     speculate: str = option("auto", f"auto, off, or any of {','.join(DRAFTERS)}.")
     early_exit: str | EarlyExitSetting | None = option(
@@ -37,8 +62,39 @@ class Settings:
     json_schema: Mapping[str, Any] | str | None = option(
         None, "A JSON schema for the answer. The flag also takes its file.", metavar="SCHEMA"
     )
+    grammar: str | None = option(
+        None,
+        "A grammar for the answer, in GBNF or Lark. The flag also takes its file.",
+        of_type(str, "text"),
+        metavar="GRAMMAR",
+    )
+    thinking: bool | None = option(
+        None,
+        "Whether the model thinks before it answers. By default, as its template says.",
+        true_or_false,
+        names="--thinking/--no-thinking",
+    )
+    thinking_budget: int | None = option(
+        None, "Tokens, after which the thought is closed and the answer begins.", whole(0)
+    )
+    template_arguments: Mapping[str, Any] | None = option(
+        None,
+        "Further variables for the chat template.",
+        of_type(Mapping, "a dictionary"),
+        metavar="JSON",
+        parse=json_object("--template-arguments"),
+    )
+    continue_final_message: bool = option(
+        False, "Go on with the last message, which is the assistant's.", true_or_false, absent=True
+    )
     tools: Sequence[Mapping[str, Any]] | None = option(
-        None, "Passed to the chat template.", absent=True
+        None, "That the answer may call, in OpenAI's form.", absent=True
+    )
+    tool_choice: str = option(
+        "auto",
+        "auto, required, or the name of the tool that must be called.",
+        of_type(str, "auto, required or a tool's name"),
+        absent=True,
     )
     logprobs: int | None = option(
         None,
@@ -59,12 +115,25 @@ class Settings:
                 f"speculate must be auto, off, or any of {','.join(DRAFTERS)}, "
                 f"not {self.speculate!r:.80}"
             )
+        if self.grammar is not None and self.json_schema is not None:
+            raise UsageError("give a grammar or a json_schema, not both")
+        for name in _OF_CHATS if self.raw else ():
+            if getattr(self, name) is not getattr(Settings, name):
+                raise UsageError(f"{name} needs the chat template, so it cannot go with raw")
+        for token, bias in (self.logit_bias or {}).items():
+            if not re.fullmatch(r"[0-9]{1,9}", str(token)):
+                raise UsageError(f"logit_bias's keys are token ids; {token!r:.40} is none")
+            check_number("a logit_bias", bias, -BAN, BAN)
         if parse_early_exit(self.early_exit) and "self" in self.named_drafters:
             raise UsageError("speculate=self drafts for the full model, so it takes no early_exit")
 
     @property
     def named_drafters(self) -> set[str]:
         return {name.strip() for name in str(self.speculate).split(",")}
+
+    @property
+    def biases(self) -> dict[int, float]:
+        return {int(token): float(bias) for token, bias in (self.logit_bias or {}).items()}
 
     @property
     def cancelled(self) -> bool:

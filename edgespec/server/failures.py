@@ -1,4 +1,4 @@
-"""Errors as OpenAI's clients expect them."""
+"""Errors as OpenAI's and Anthropic's clients expect them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from edgespec.errors import EdgespecError, UsageError
+from edgespec.text.codec import PromptTooLong
 
 _log = logging.getLogger(__name__)
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -25,7 +26,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         _log.error("a request failed", exc_info=error)
         status, message = 500, "the server failed; its log has the cause"
     kind = "server_error" if status >= 500 else _KINDS.get(status, "invalid_request_error")
-    return status, {"error": {"message": message, "type": kind, "param": None, "code": None}}
+    code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+    described = {"message": message, "type": kind, "param": None, "code": code}
+    return status, {"type": "error", "error": described}
 
 
 def error_response(error: Exception) -> Response:

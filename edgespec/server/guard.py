@@ -22,6 +22,16 @@ def check_key(api_key: str | None) -> None:
         raise UsageError("the API key must not be empty, and is ASCII with no spaces")
 
 
+def checked_origins(origins: Iterable[str], *, has_key: bool) -> list[str]:
+    checked = [origin.lower().removesuffix("/") for origin in origins]
+    for origin in checked:
+        if origin == "*" and not has_key:
+            raise UsageError("to allow every origin, set an API key: any web page could call")
+        if origin != "*" and not re.fullmatch(rf"[a-z][a-z0-9+.-]*://{_HOST.pattern}", origin):
+            raise UsageError(f"an origin looks like http://localhost:5173, not {origin!r:.80}")
+    return checked
+
+
 class Guard:
     """Keeps out web pages from elsewhere, and callers without the key.
 
@@ -30,12 +40,17 @@ class Guard:
     """
 
     def __init__(
-        self, app: ASGIApp, api_key: str | None, hosts: Iterable[str], open_paths: Iterable[str]
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        hosts: Iterable[str],
+        origins: Iterable[str],
+        open_paths: Iterable[str],
     ) -> None:
         self._app = app
         self._api_key = api_key
         self._hosts = {"localhost", *(host.lower() for host in hosts)}
-        self._open_paths = frozenset(open_paths)
+        self._origins, self._open_paths = frozenset(origins), frozenset(open_paths)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
@@ -47,13 +62,14 @@ class Guard:
         if not self._knows(host):
             return HTTPException(403, f"unknown host {host!r}; name it with --allow-host")
         origin = headers.get("origin")
-        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
-            return HTTPException(403, f"pages from {origin!r} may not call this server")
+        known = {f"http://{host}", f"https://{host}", *self._origins}
+        if origin is not None and known.isdisjoint((origin.lower(), "*")):
+            return HTTPException(403, f"pages from {origin!r} need --allow-origin to call this")
         if self._api_key is None or scope["path"] in self._open_paths:
             return None
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.strip().encode(), self._api_key.encode())
-        if matches and scheme.lower() == "bearer":
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if any(hmac.compare_digest(key.strip().encode(), self._api_key.encode()) for key in keys):
             return None
         return HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
 

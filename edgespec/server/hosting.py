@@ -28,6 +28,7 @@ def serve(
     api_key: str | None = None,
     *,
     allowed_hosts: Iterable[str] = (),
+    allowed_origins: Iterable[str] = (),
     on_ready: Callable[[str], object] | None = None,
 ) -> None:
     """Serves until interrupted. `on_ready` gets the chat page's URL; port 0 takes any free port.
@@ -42,7 +43,12 @@ def serve(
             api_key = secrets.token_hex(16)
             url += f"/#key={api_key}"  # browsers never send this part
             _log.warning("others can reach this port, so it needs the API key %s", api_key)
-        app = create_app(model, api_key=api_key, allowed_hosts=[host, *allowed_hosts])
+        app = create_app(
+            model,
+            api_key=api_key,
+            allowed_hosts=[host, *allowed_hosts],
+            allowed_origins=allowed_origins,
+        )
         if on_ready is not None:
             on_ready(url)
         Server(app).run([listener])
@@ -83,8 +89,8 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=3,
         )
         super().__init__(config)
-        self._worker = app.state.worker
+        self._jobs = app.state.jobs
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._worker.abort_all()
+        self._jobs.abort_all()
         await super().shutdown(sockets)

@@ -1,210 +1,172 @@
-"""Reads OpenAI-style requests, within limits of size, time and depth, into calls on a model."""
+"""The one request that every protocol is read into, and the fields that all of them share."""
 
-from __future__ import annotations
-
-import asyncio
-import json
 from dataclasses import dataclass
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
 
 from edgespec.errors import UsageError
-from edgespec.runtime.settings import MAX_LOGPROBS
-from edgespec.server.failures import client_left
-from edgespec.text.codec import check_count, check_nesting
-from edgespec.text.tool_calls import call_schema
+from edgespec.runtime.model import Model
+from edgespec.runtime.settings import BAN
+from edgespec.server.bodies import Body, checked, field, refuse_unless_neutral
 
-Body = dict[str, Any]
+MAX_CHOICES = 16
 
 _Stop = Annotated[str, Meta(max_length=1000)]
 _Stops = _Stop | Annotated[list[_Stop], Meta(max_length=16)]
-_TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
-# Passed to the model under the same name. It checks their types and ranges.
-_SAMPLING = ("seed", "top_p", "top_k", "min_p", "repetition_penalty", "speculate", "early_exit")
-# Ignoring these would change the answer, so each is taken only at its neutral value.
+# Passed to the model, which checks their types and ranges. Of its spellings, the last counts.
+_KEYWORDS = {
+    **{name: (name,) for name in ("temperature", "top_p", "top_k", "min_p", "seed")},
+    **{name: (name,) for name in ("presence_penalty", "frequency_penalty")},
+    **{name: (name,) for name in ("speculate", "early_exit")},
+    "max_tokens": ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens"),
+    "repetition_penalty": ("repeat_penalty", "repetition_penalty"),
+    "json_schema": ("guided_json", "json_schema"),
+    "grammar": ("guided_grammar", "grammar"),
+}
+_OF_CHATS = {
+    "thinking": ("think", "enable_thinking"),
+    "thinking_budget": (
+        *("reasoning_budget", "reasoning_budget_tokens", "thinking_token_budget"),
+        *("thinking_budget_tokens", "thinking_budget"),
+    ),
+    "continue_final_message": ("continue_final_message",),
+}
+_WITHOUT_LIMIT = {"max_tokens": None, "thinking_budget": None, "seed": None, "top_k": 0}  # for -1
+# Other servers' fields. Ignoring one would change the answer, so only its neutral value is taken.
 _UNSUPPORTED = {
-    "n": 1,
-    "best_of": 1,
-    "echo": False,
+    **dict.fromkeys(("best_of", "typical_p", "typ_p", "tfs_z", "length_penalty"), 1),
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
+    **dict.fromkeys(("min_tokens", "n_probs", "n_indent", "top_a"), 0),
+    **dict.fromkeys(("top_n_sigma", "repeat_last_n", "adaptive_target"), -1),
+    **dict.fromkeys(("echo", "ignore_eos", "use_beam_search", "include_stop_str_in_output"), False),
+    **dict.fromkeys(("grammar_lazy", "background"), False),
+    **dict.fromkeys(("functions", "stop_token_ids", "bad_words", "lora", "mcp_servers"), []),  # noqa: RUF024
+    **dict.fromkeys(("guided_regex", "guided_choice", "structured_outputs", "allowed_token_ids")),
+    **dict.fromkeys(("chat_template", "documents", "samplers", "truncate_prompt_tokens")),
+    **dict.fromkeys(("audio", "web_search_options", "conversation", "container")),
+    "skip_special_tokens": True,
     "suffix": "",
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "logit_bias": {},
-    "functions": [],
     "modalities": ["text"],
 }
-_UPLOAD_SECONDS = 30
-_MAX_BRACKETS = 300_000
 
 
 @dataclass(frozen=True)
 class Job:
     prompt: Any
-    keywords: dict[str, Any]  # of Model.stream
+    keywords: dict[str, Any]  # of Model.astream
     stream: bool
-    include_usage: bool
-    mark_drafted: bool = False
-    tool_names: frozenset[str] = frozenset()
+    choices: int = 1
     parallel_tool_calls: bool = True
 
-
-def chat_job(body: Body, context: int) -> Job:
-    messages = _field(body, "messages", list[Body])
-    if not messages:
-        raise UsageError("messages must be a list of at least one message")
-    check_count(messages, "messages")
-    keywords = _shared_keywords(body, default_max_tokens=context)
-    top_count = _field(body, "top_logprobs", _TopCount, 0)
-    if _field(body, "logprobs", bool):
-        keywords["logprobs"] = top_count
-    elif top_count:
-        raise UsageError("top_logprobs needs logprobs to be true")
-    tools, forced = _chosen_tools(body)
-    if tools:
-        keywords["tools"] = tools
-    if forced:
-        keywords["json_schema"] = call_schema([tool["function"] for tool in tools])
-    return Job(
-        [_template_message(message) for message in messages],
-        keywords,
-        _field(body, "stream", bool, False),
-        _stream_option(body, "include_usage"),
-        _stream_option(body, "include_guesses"),
-        frozenset(tool["function"]["name"] for tool in tools),
-        _field(body, "parallel_tool_calls", bool, True),
-    )
+    def keywords_of(self, choice: int) -> dict[str, Any]:
+        if choice and type(seed := self.keywords.get("seed")) is int:
+            return self.keywords | {"seed": (seed + choice) % 2**64}
+        return self.keywords
 
 
-def completion_job(body: Body) -> Job:
-    prompt = body.get("prompt")
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-        prompt = prompt[0]  # a batch of one
-    prompt = _checked("prompt", prompt, str | list[int])
-    keywords = _shared_keywords(body, default_max_tokens=16)
-    keywords.update(raw=True, logprobs=_field(body, "logprobs", _TopCount))
-    stream = _field(body, "stream", bool, False)
-    return Job(prompt, keywords, stream, _stream_option(body, "include_usage"))
+def sampling_keywords(body: Body, model: Model, max_tokens: int | None = None) -> dict[str, Any]:
+    refuse_unless_neutral(body, _UNSUPPORTED)
+    stops = [field(body, name, _Stops, []) for name in ("stop", "stop_sequences")]
+    keywords: dict[str, Any] = {"max_tokens": max_tokens, "temperature": 1.0}
+    keywords |= model.codec.sampling | _given(body, _KEYWORDS)
+    keywords["stop"] = [
+        s for each in stops for s in ([each] if isinstance(each, str) else each) if s
+    ]
+    keywords["grammar"] = keywords.get("grammar") or None
+    keywords["logit_bias"] = _logit_bias(body.get("logit_bias"))
+    if (schema := schema_of(body.get("response_format"), "response_format")) is not None:
+        keywords["json_schema"] = schema
+    return keywords
 
 
-def _field(body: Body, name: str, kind: Any, default: Any = None) -> Any:
-    """Null counts as absent."""
-    return default if body.get(name) is None else _checked(name, body[name], kind)
+def thinking_keywords(body: Body, effort: str | None = None) -> dict[str, Any]:
+    arguments, keywords = dict(field(body, "chat_template_kwargs", dict, {})), dict[str, Any]()
+    reasoning = field(body, "reasoning", dict, {})
+    effort = field(body, "reasoning_effort", str, field(reasoning, "effort", str, effort))
+    if effort is not None:
+        keywords["thinking"] = effort not in ("none", "minimal")
+        arguments.setdefault("reasoning_effort", effort if keywords["thinking"] else "low")
+    if verbosity := field(body, "verbosity", str):
+        arguments.setdefault("verbosity", verbosity)
+    keywords |= _given(reasoning, {"thinking": ("enabled",), "thinking_budget": ("max_tokens",)})
+    match body.get("thinking"):
+        case None:
+            pass
+        case bool(thinking):
+            keywords["thinking"] = thinking
+        case {"type": "enabled" | "adaptive" | "disabled" as kind} as thinking:
+            keywords["thinking"] = kind != "disabled"
+            keywords["thinking_budget"] = thinking.get("budget_tokens")
+        case _:
+            raise UsageError("thinking must have the type enabled, adaptive or disabled")
+    keywords |= _given(arguments, {"thinking": ("enable_thinking",)}) | _given(body, _OF_CHATS)
+    if body.get("add_generation_prompt") is False and not keywords.get("continue_final_message"):
+        raise UsageError("add_generation_prompt can be false only with continue_final_message")
+    return keywords | {"template_arguments": arguments or None}
 
 
-def _checked(name: str, value: object, kind: Any) -> Any:
-    try:
-        return msgspec.convert(value, kind)
-    except ValueError as error:  # a ValidationError, or a lone surrogate that msgspec cannot encode
-        raise UsageError(f"{name} is not valid: {error}".replace("`$", f"`{name}")) from None
-
-
-def _stream_option(body: Body, name: str) -> bool:
-    return bool(_field(_field(body, "stream_options", dict, {}), name, bool))
-
-
-def _shared_keywords(body: Body, default_max_tokens: int) -> dict[str, Any]:
-    for name, neutral in _UNSUPPORTED.items():
-        if body.get(name) not in (None, neutral):
-            raise UsageError(f"{name} is not supported, except as {json.dumps(neutral)}")
-    max_tokens = _field(body, "max_tokens", int, default_max_tokens)
-    stops = _field(body, "stop", _Stops, [])
-    keywords = {
-        "max_tokens": _field(body, "max_completion_tokens", int, max_tokens),
-        "temperature": _field(body, "temperature", float, 1.0),
-        "stop": [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop],
-        "json_schema": _response_schema(body),
-    }
-    return keywords | {name: body[name] for name in _SAMPLING if body.get(name) is not None}
-
-
-def _response_schema(body: Body) -> Body | None:
-    match body.get("response_format"):
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise UsageError(
-        'response_format must have the type "text", "json_object", or "json_schema" together '
-        'with {"json_schema": {"schema": {...}}}'
-    )
-
-
-def _chosen_tools(body: Body) -> tuple[list[Body], bool]:
-    """The tools that the model may call, and whether it must call one."""
-    tools = _field(body, "tools", list, [])
-    check_count(tools, "tools")
-    for tool in tools:
-        match tool:
-            case {"type": "function", "function": {"name": str()} as function}:
-                _field(function, "parameters", dict)
-            case _:
-                raise UsageError('a tool must be {"type": "function", "function": {"name": ...}}')
-    match body.get("tool_choice"):
+def tool_keywords(functions: list[Body], choice: object, allowed: object = None) -> dict[str, Any]:
+    """`choice` is auto, none, required, or a dictionary with a name. `allowed` are names."""
+    names = [checked("a tool's name", function.get("name"), str) for function in functions]
+    for function in functions:
+        field(function, "parameters", dict)
+    if allowed is not None:
+        chosen = set(checked("allowed_tools", allowed, list[str]))
+        for name in chosen.difference(names):
+            raise UsageError(f"tool_choice allows {name!r:.80}, which is not among the tools")
+        functions = [function for function in functions if function["name"] in chosen]
+    plain = [{key: value for key, value in f.items() if value is not None} for f in functions]
+    tools = [{"type": "function", "function": function} for function in plain]
+    match choice:
         case None | "auto":
-            return tools, False
+            return {"tools": tools or None}
         case "none":
-            return [], False
+            return {}
         case "required" if tools:
-            return tools, True
-        case {"function": {"name": name}}:
-            if named := [tool for tool in tools if tool["function"]["name"] == name]:
-                return named, True
+            return {"tools": tools, "tool_choice": "required"}
+        case dict() if (name := choice.get("name")) in names:
+            if name not in ("auto", "required"):
+                return {"tools": tools, "tool_choice": name}
+            return tool_keywords(functions, "required", [name])
     raise UsageError('tool_choice must be "auto", "none", or with tools "required" or one of them')
 
 
-def _template_message(message: Body) -> Body:
-    """Where the wire format differs from what chat templates expect."""
-    message = dict(message)
-    if message.get("role") == "developer":
-        message["role"] = "system"
-    if message.get("role") not in ("system", "user", "assistant", "tool"):
+def schema_of(form: object, name: str) -> Body | None:
+    match form:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+        case {"type": "json_schema" | "json_object", "schema": dict(schema)}:
+            return schema
+        case {"type": "json_object", **rest} if rest.get("schema") is None:
+            return {"type": "object"}
+    raise UsageError(
+        f'{name} must have the type "text", "json_object", or "json_schema" together with a schema'
+    )
+
+
+def chat_role(message: Body) -> str:
+    role = "system" if message.get("role") == "developer" else message.get("role")
+    if role not in ("system", "user", "assistant", "tool"):
         raise UsageError("a message's role must be system, developer, user, assistant or tool")
-    calls = _field(message, "tool_calls", list, [])
-    message["tool_calls"] = [_template_call(call) for call in calls] or None
-    return message
+    return str(role)
 
 
-def _template_call(call: Any) -> Body:
-    match call:
-        case {"function": {"name": str(name), "arguments": str(arguments)}}:
-            try:
-                parsed = json.loads(arguments or "{}")
-            except (ValueError, RecursionError):
-                raise UsageError(f"the arguments of the call to {name!r} are not JSON") from None
-            return {**call, "function": {"name": name, "arguments": parsed}}
-    raise UsageError("a tool call needs a function with a name, and arguments as a JSON string")
+def _given(body: Body, spellings: dict[str, tuple[str, ...]]) -> dict[str, Any]:
+    found = ((name, body.get(each)) for name in spellings for each in spellings[name])
+    return {
+        name: _WITHOUT_LIMIT.get(name, value) if value == -1 else value
+        for name, value in found
+        if value is not None
+    }
 
 
-async def read_body(request: Request, limit: int) -> Body:
-    data = bytearray()
-    try:
-        async with asyncio.timeout(_UPLOAD_SECONDS):
-            async for part in request.stream():
-                data += part
-                if len(data) > limit:
-                    raise HTTPException(413, f"the request is larger than {limit:,} bytes")
-    except TimeoutError:
-        raise HTTPException(408, f"the request took over {_UPLOAD_SECONDS} s to arrive") from None
-    except ClientDisconnect:
-        raise client_left() from None
-    if data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:  # each may become a Python object
-        raise UsageError(f"the request has more than {_MAX_BRACKETS:,} opening brackets")
-    try:
-        body = json.loads(data, parse_constant=_refuse_constant)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"the request is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise UsageError("the request must be a JSON object")
-    check_nesting(body, "the request")
-    return body
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a number")
+def _logit_bias(given: object) -> dict[Any, Any] | None:
+    """llama.cpp also takes pairs, and false for a ban."""
+    if isinstance(given, list):
+        given = dict(checked("logit_bias", given, list[tuple[int, Any]]))
+    biases = checked("logit_bias", given, dict | None) or {}
+    return {token: -BAN if bias is False else bias for token, bias in biases.items()} or None

@@ -1,180 +1,205 @@
-"""Writes a model's chunks as OpenAI-style choices, streamed or whole."""
+"""What the protocols' replies share."""
 
-from __future__ import annotations
-
-import itertools
+import dataclasses
+import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from edgespec.runtime.model import Model
 from edgespec.runtime.results import Chunk, Result, TokenLogprob
-from edgespec.server.jobs import Body, Job
-from edgespec.text.stream import TextStream
-from edgespec.text.tool_calls import ToolCallSplitter
+from edgespec.server.bodies import Body, field
+from edgespec.server.jobs import Job
+from edgespec.text.tool_calls import Call
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 
 
 class Reply(ABC):
+    """Writes a job's answers, streamed or whole."""
+
+    ending = b""  # of a stream that went well
+
+    def __init__(self, model: Model, job: Job) -> None:
+        self.model, self.job, self.created = model, job, int(time.time())
+        self._calls = [0] * job.choices  # that have been sent
+
+    @abstractmethod
+    def events(self, choice: int, chunk: Chunk) -> list[Body]:
+        """What a streaming client gets for this chunk."""
+
+    @abstractmethod
+    def whole(self, results: Sequence[Result]) -> Body:
+        """The response to a request that does not stream."""
+
+    def framed(self, event: Body) -> bytes:
+        return f"data: {json.dumps(event)}\n\n".encode()
+
+    def _new_calls(self, choice: int, chunk: Chunk) -> list[Call]:
+        calls = chunk.tool_calls[
+            : None if self.job.parallel_tool_calls else 1 - self._calls[choice]
+        ]
+        self._calls[choice] += len(calls)
+        return calls
+
+    def _reasoning_tokens(self, result: Result) -> int:
+        counted = len(self.model.codec.tokenizer.encode(result.reasoning, False))
+        return min(counted, len(result.tokens))
+
+
+class ChoicesReply(Reply):
+    """Of OpenAI's two protocols that have choices."""
+
     id_prefix: str
     whole_kind: str
     event_kind: str
+    ending = b"data: [DONE]\n\n"
 
-    def __init__(self, model: Model, job: Job) -> None:
-        self.job = job
-        self._tokenizer = model.codec.tokenizer
-        self._stop_tokens = model.codec.stop_tokens
-        self._header = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model.name,
-        }
+    def __init__(self, model: Model, job: Job, body: Body) -> None:
+        super().__init__(model, job)
+        self._options = field(body, "stream_options", dict, {})
+        self._include_usage = field(self._options, "include_usage", bool)
+        self._header = {"id": new_id(f"{self.id_prefix}-"), "created": self.created}
+        self._header["model"], self._results = model.name, list[Result]()
 
-    def events(self, chunk: Chunk) -> list[Body]:
-        """What a streaming client gets for this chunk."""
+    def events(self, choice: int, chunk: Chunk) -> list[Body]:
         header = self._header | {"object": self.event_kind}
-        choice = {"index": 0, **self._event_choice(chunk)}
+        event = header | {"choices": [{"index": choice, **self._event_choice(choice, chunk)}]}
         if chunk.result is None:
-            return [header | {"choices": [choice]}]
-        events = [header | {"choices": [choice], "stats": _stats(chunk.result)}]
-        if self.job.include_usage:
-            events.append(header | {"choices": [], "usage": _usage(chunk.result)})
+            return [event]
+        self._results.append(chunk.result)
+        events = [event | {"stats": stats(chunk.result)}]
+        if self._include_usage and len(self._results) == self.job.choices:
+            events.append(header | {"choices": [], "usage": self._usage(self._results)})
         return events
 
-    def whole(self, result: Result) -> Body:
-        """The response to a request that does not stream."""
-        chunk = Chunk(result.text, result.tokens, [], result.logprobs, result)
+    def whole(self, results: Sequence[Result]) -> Body:
+        chunks = enumerate(map(as_one_chunk, results))
         return self._header | {
             "object": self.whole_kind,
-            "choices": [{"index": 0, **self._whole_choice(chunk)}],
-            "usage": _usage(result),
-            "stats": _stats(result),
+            "choices": [{"index": i, **self._whole_choice(i, chunk)} for i, chunk in chunks],
+            "usage": self._usage(results),
+            "stats": stats(results[0]),
         }
 
     @abstractmethod
-    def _event_choice(self, chunk: Chunk) -> Body: ...
+    def _event_choice(self, choice: int, chunk: Chunk) -> Body: ...
 
-    def _whole_choice(self, chunk: Chunk) -> Body:
-        return self._event_choice(chunk)
+    def _whole_choice(self, choice: int, chunk: Chunk) -> Body:
+        return self._event_choice(choice, chunk)
 
     def _without_end(self, logprobs: list[TokenLogprob]) -> list[TokenLogprob]:
-        return [entry for entry in logprobs if entry.token not in self._stop_tokens]
+        return [entry for entry in logprobs if entry.token not in self.model.codec.stop_tokens]
 
     def _spelling(self, token: int) -> str:
-        return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
+        return self.model.codec.tokenizer.token_bytes(token).decode(errors="backslashreplace")
 
-
-class ChatReply(Reply):
-    id_prefix, whole_kind, event_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, model: Model, job: Job) -> None:
-        super().__init__(model, job)
-        self._splitter = ToolCallSplitter(job.tool_names)
-        self._role = {"role": "assistant"}  # in the first delta only: clients concatenate them
-        self._speller = TextStream(self._tokenizer)
-        self._letters_drafted: deque[bool] = deque()
-
-    def _event_choice(self, chunk: Chunk) -> Body:
-        text, calls, ending = self._read(chunk)
-        delta: Body = {**self._role, "content": text}
-        self._role = {}
-        if calls:
-            delta["tool_calls"] = [{"index": i, **call} for i, call in enumerate(calls)]
-        if self.job.mark_drafted:
-            ending["spans"] = self._spans(chunk, text)
-        return {"delta": delta, **ending}
-
-    def _whole_choice(self, chunk: Chunk) -> Body:
-        text, calls, ending = self._read(chunk)
-        message: Body = {"role": "assistant", "content": text}
-        if calls:
-            message.update(content=text or None, tool_calls=calls)
-        return {"message": message, **ending}
-
-    def _read(self, chunk: Chunk) -> tuple[str, list[Body], Body]:
-        text = self._splitter.push(chunk.text)
-        calls: list[Body] = []
-        reason: str | None = None
-        if chunk.result is not None:
-            held, calls = self._splitter.finish()
-            text += held
-            reason = chunk.result.finish_reason
-            if calls and reason == "stop":
-                reason = "tool_calls"
-        if not self.job.parallel_tool_calls:
-            del calls[1:]
-        return text, calls, {"logprobs": self._logprobs(chunk), "finish_reason": reason}
-
-    def _logprobs(self, chunk: Chunk) -> Body | None:
-        if chunk.logprobs is None:
-            return None
-        content = [
-            self._scored(entry.token, entry.logprob)
-            | {"top_logprobs": [self._scored(*alternative) for alternative in entry.top]}
-            for entry in self._without_end(chunk.logprobs)
-        ]
-        return {"content": content}
-
-    def _scored(self, token: int, logprob: float) -> Body:
-        spelt = list(self._tokenizer.token_bytes(token))
-        return {"token": self._spelling(token), "logprob": _finite(logprob), "bytes": spelt}
-
-    def _spans(self, chunk: Chunk, text: str) -> list[Body]:
-        """`text` in runs, drafted or not. Text can lag its tokens, so the marks wait in a queue."""
-        waiting = self._letters_drafted
-        for token, drafted in zip(chunk.tokens, chunk.guessed, strict=True):
-            waiting.extend([drafted] * len(self._speller.push(token)))
-        runs = itertools.groupby(text, lambda _: bool(waiting and waiting.popleft()))
-        return [{"text": "".join(letters), "guessed": drafted} for drafted, letters in runs]
-
-
-class CompletionReply(Reply):
-    id_prefix, whole_kind, event_kind = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, model: Model, job: Job) -> None:
-        super().__init__(model, job)
-        self._speller = TextStream(self._tokenizer, continuation=True)
-        self._offset = len(job.prompt) if isinstance(job.prompt, str) else 0
-
-    def _event_choice(self, chunk: Chunk) -> Body:
-        reason = None if chunk.result is None else chunk.result.finish_reason
-        return {"text": chunk.text, "logprobs": self._logprobs(chunk), "finish_reason": reason}
-
-    def _logprobs(self, chunk: Chunk) -> Body | None:
-        if chunk.logprobs is None:
-            return None
-        entries, offsets = self._without_end(chunk.logprobs), []
-        for entry in entries:
-            offsets.append(self._offset)
-            self._offset += len(self._speller.push(entry.token))
+    def _usage(self, results: Sequence[Result]) -> Body:
+        prompt, written = results[0].stats.prompt_tokens, sum(len(r.tokens) for r in results)
         return {
-            "tokens": [self._spelling(entry.token) for entry in entries],
-            "token_logprobs": [_finite(entry.logprob) for entry in entries],
-            "top_logprobs": [
-                {self._spelling(token): _finite(logprob) for token, logprob in entry.top}
-                for entry in entries
-            ],
-            "text_offset": offsets,
+            "prompt_tokens": prompt,
+            "completion_tokens": written,
+            "total_tokens": prompt + written,
+            "prompt_tokens_details": {"cached_tokens": min(r.stats.cached_tokens for r in results)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(map(self._reasoning_tokens, results))
+            },
         }
 
 
-def _finite(logprob: float) -> float:
+@dataclasses.dataclass
+class Block:
+    kind: str  # reasoning, answer or call
+    index: int
+    text: str = ""  # of a call, its arguments
+    call: Call = dataclasses.field(default_factory=dict)
+    id: str = dataclasses.field(default_factory=lambda: new_id(""))
+
+
+class BlocksReply(Reply):
+    """Of the protocols whose answer is a list of blocks, each of which opens, grows and closes."""
+
+    def __init__(self, model: Model, job: Job) -> None:
+        super().__init__(model, job)
+        self._blocks: list[Block] = []
+        self._has_begun = self._is_open = False
+
+    def events(self, choice: int, chunk: Chunk) -> list[Body]:
+        return list(self._events(chunk))
+
+    def whole(self, results: Sequence[Result]) -> Body:
+        self.events(0, as_one_chunk(results[0]))
+        return self._finished(results[0])
+
+    def framed(self, event: Body) -> bytes:
+        return f"event: {event['type']}\n".encode() + super().framed(event)
+
+    def _events(self, chunk: Chunk) -> Iterator[Body]:
+        if not self._has_begun:
+            self._has_begun = True
+            yield from self._beginning()
+        pieces: list[tuple[str, str, Call]] = [
+            (kind, getattr(chunk, kind), {})
+            for kind in ("reasoning", "answer")
+            if getattr(chunk, kind)
+        ]
+        pieces += [("call", c["function"]["arguments"], c) for c in self._new_calls(0, chunk)]
+        if chunk.result and not pieces and not self._blocks:
+            pieces = [("answer", "", {})]
+        for kind, text, call in pieces:
+            if call or not self._is_open or self._blocks[-1].kind != kind:
+                yield from self._close()
+                self._blocks.append(Block(kind, len(self._blocks), call=call))
+                self._is_open = True
+                yield from self._opened(self._blocks[-1])
+            self._blocks[-1].text += text
+            yield self._grown(self._blocks[-1], text)
+            if call:
+                yield from self._close()
+        if chunk.result:
+            yield from self._close()
+            yield from self._end(chunk.result)
+
+    def _close(self) -> Iterator[Body]:
+        if self._is_open:
+            self._is_open = False
+            yield from self._closed(self._blocks[-1])
+
+    @abstractmethod
+    def _beginning(self) -> Iterator[Body]: ...
+
+    @abstractmethod
+    def _opened(self, block: Block) -> Iterator[Body]: ...
+
+    @abstractmethod
+    def _grown(self, block: Block, text: str) -> Body: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> Iterator[Body]: ...
+
+    @abstractmethod
+    def _end(self, result: Result) -> Iterator[Body]: ...
+
+    @abstractmethod
+    def _finished(self, result: Result) -> Body: ...
+
+
+def as_one_chunk(result: Result) -> Chunk:
+    parts = result.reasoning, result.answer, result.tool_calls
+    return Chunk(result.text, result.tokens, [], result.logprobs, result, *parts)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+def finite(logprob: float) -> float:
     return max(_IMPOSSIBLE, float(logprob))
 
 
-def _usage(result: Result) -> Body:
-    return {
-        "prompt_tokens": result.stats.prompt_tokens,
-        "completion_tokens": len(result.tokens),
-        "total_tokens": result.stats.prompt_tokens + len(result.tokens),
-        "prompt_tokens_details": {"cached_tokens": result.stats.cached_tokens},
-    }
-
-
-def _stats(result: Result) -> dict[str, Any]:
+def stats(result: Result) -> dict[str, Any]:
     names = ("prefill_seconds", "decode_seconds", "tokens_per_second")
     counts = ("target_passes", "drafted", "accepted")
     return {name: getattr(result.stats, name) for name in names + counts}

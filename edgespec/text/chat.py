@@ -5,15 +5,17 @@ import re
 import string
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 from edgespec.errors import EdgespecError, UsageError
-from edgespec.text.contract import ANSWER_TAGS, Tokenizer
+from edgespec.text.contract import Tokenizer
+from edgespec.text.conversation import Conversation, Objects
+from edgespec.text.markers import ANSWER_TAGS, Markers
 from edgespec.text.template import ChatTemplate
-
-Objects = list[dict[str, Any]]
+from edgespec.text.tool_calls import written_calls
 
 _MARK = "edgespec{}mark"
 _MARKS = re.compile(_MARK.format(r"(\d+)"))
@@ -78,12 +80,26 @@ class ChatFormat:
                 frames |= dict(zip(pairwise(roles), parts, strict=True))
         return frames
 
-    def all_shown(self, messages: Objects, tools: Objects | None) -> Objects:
-        """Templates pass over roles that they do not know, or that stand in the wrong place.
+    @cached_property
+    def markers(self) -> Markers:
+        added = {token.text for token in self._tokenizer.added.values()}
+        return Markers.of(added, self._template.source)
 
-        A system message that would so be lost opens the next user message. Others are refused.
+    def shows_tools(self, conversation: Conversation) -> bool:
+        try:
+            without = replace(conversation, tools=None).render(self._template)
+        except EdgespecError:
+            return True  # it cannot do without them
+        return without != conversation.render(self._template)
+
+    def all_shown(self, conversation: Conversation) -> Conversation:
+        """Templates pass over what they do not know, or what stands in the wrong place.
+
+        Calls that would so be lost join their message's text, and a system message opens the next
+        user message. Other messages are refused.
         """
-        lost, kept, carried = self._left_out(messages, tools), [], ""
+        messages = list(map(self._with_calls_shown, conversation.messages))
+        lost, kept, carried = self._left_out(replace(conversation, messages=messages)), [], ""
         for index, message in enumerate(messages):
             if index in lost and message["role"] == "system":
                 carried += message["content"] + "\n\n"
@@ -92,18 +108,19 @@ class ChatFormat:
                 carried = ""
             else:
                 kept.append(message)
-        if lost and (carried or self._left_out(kept, tools)):
+        shown = replace(conversation, messages=kept)
+        if lost and (carried or self._left_out(shown)):
             index = min(lost, key=lambda i: (messages[i]["role"] == "system", i))
             raise UsageError(
                 f"this model's chat template would leave out message {index + 1}, "
                 f"whose role is {messages[index]['role']!r:.40}"
             )
-        return kept
+        return shown
 
-    def encode(self, text: str, messages: Objects, tools: Objects | None) -> list[int]:
-        """`text` is what the template made of the messages."""
+    def encode(self, text: str, conversation: Conversation) -> list[int]:
+        """`text` is what the template made of the conversation."""
         tokens = self._tokenizer.encode(text, False)  # the template writes the begin token
-        parts = self._parts(text, messages, tools)
+        parts = self._parts(text, conversation)
         controls = frozenset(self._controls.values())
         own = [part for part in parts if isinstance(part, int)]
         spelt = [self._controls[spelling] for spelling in self._spellings.findall(text)]
@@ -112,9 +129,26 @@ class ChatFormat:
             return tokens
         return self._tokenizer.encode_parts(parts, controls)
 
-    def _left_out(self, messages: Objects, tools: Objects | None) -> set[int]:
+    @cached_property
+    def _shows_calls(self) -> bool:
+        calls: Objects = [_CALL, _CALL | {"tool_calls": []}]
+        turns: list[Objects] = [[_TURNS[0], call, _RESULT] for call in calls]
+        with_call, without = (self._sample(each, [_TOOL]) for each in turns)
+        return with_call != without
+
+    def _with_calls_shown(self, message: dict[str, Any]) -> dict[str, Any]:
+        if "tool_calls" not in message or self._shows_calls:
+            return message
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        parts = message["content"], written_calls(message["tool_calls"], self.markers)
+        return rest | {"content": "\n".join(filter(None, parts))}
+
+    def _left_out(self, conversation: Conversation) -> set[int]:
+        messages = conversation.messages
         marked = [message | {"content": _MARK.format(i)} for i, message in enumerate(messages)]
-        if not (text := self._sample(marked, tools)):
+        try:
+            text = replace(conversation, messages=marked).render(self._template)
+        except EdgespecError:
             return set()  # it reads the content itself
         wanted = (i for i, m in enumerate(messages) if m["content"] and not m.get("tool_calls"))
         return set(wanted) - set(map(int, _MARKS.findall(text)))
@@ -139,12 +173,19 @@ class ChatFormat:
     def _spellings(self) -> re.Pattern[str]:
         return re.compile(f"({_any_of(list(self._controls))})")
 
-    def _parts(self, text: str, messages: Objects, tools: Objects | None) -> list[str | int]:
+    def _parts(self, text: str, conversation: Conversation) -> list[str | int]:
         """The text, cut at those control tokens that the template itself wrote."""
-        mask = _Mask(list(self._controls), text + json.dumps([messages, tools], ensure_ascii=False))
-        masked = [mask.message(message) for message in messages], mask.value(tools)
+        mask = _Mask(
+            list(self._controls), text + json.dumps(vars(conversation), ensure_ascii=False)
+        )
+        masked = replace(
+            conversation,
+            messages=list(map(mask.message, conversation.messages)),
+            tools=mask.value(conversation.tools),
+            arguments={name: mask.value(value) for name, value in conversation.arguments.items()},
+        )
         if mask.used:
-            text = self._template.render(*masked)
+            text = masked.render(self._template)
         pieces = enumerate(self._spellings.split(text))
         return [self._controls[piece] if i % 2 else mask.undo(piece) for i, piece in pieces]
 

@@ -5,11 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from edgespec.errors import UsageError
-
-# Some models mark these as control tokens, but a tool call cannot be found without them.
-TOOL_TAGS = frozenset({"<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"})
-# A model writes these in its own answers, so they are tokens again when an answer is sent back.
-ANSWER_TAGS = TOOL_TAGS | {"<think>", "</think>"}
+from edgespec.text.markers import ANSWER_TAGS, HARMONY_TAGS, is_harmony
 
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -57,9 +53,9 @@ class Tokenizer(Protocol):
 
 
 def hidden_ids(added: Mapping[int, Added]) -> frozenset[int]:
-    return frozenset(
-        id for id, (text, special) in added.items() if special and text not in TOOL_TAGS
-    )
+    """A thought or a tool call could not be found without its tags."""
+    shown = ANSWER_TAGS | (HARMONY_TAGS if is_harmony({t.text for t in added.values()}) else set())
+    return frozenset(id for id, (text, special) in added.items() if special and text not in shown)
 
 
 def check_unicode(text: str) -> None:

@@ -1,8 +1,9 @@
-"""Constrains an answer to a JSON schema, at every node of a token tree."""
+"""Constrains an answer to a JSON schema or a grammar, at every node of a token tree."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,16 @@ from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.text.description import TokenizerFile, read_description
-from edgespec.text.schema import grammar_source
+from edgespec.text.schema import checked_schema
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+Part = dict[str, Any]  # of a grammar, as llguidance takes it
+
+MAX_GRAMMAR_CHARACTERS = 1 << 17
+MAX_GRAMMAR_RULES, MAX_GRAMMAR_GROUPS = 1000, 1000  # llguidance walks them recursively
+_NEEDS = "a schema, a grammar or a forced or strict tool needs"
 # Where llguidance's words mean nothing to someone who only wrote a schema.
 _CAUSES = {
     "NoExtension": "no JSON value fits it here, as when a $ref leads only to itself",
@@ -38,12 +44,12 @@ class GrammarFactory:
             from llguidance import LLTokenizer
         except ImportError as error:
             raise EdgespecError(
-                "json_schema needs the serve extra: in edgespec's checkout, pip install '.[serve]'"
+                f"{_NEEDS} the serve extra: in edgespec's checkout, pip install '.[serve]'"
             ) from error
         self._vocabulary = vocabulary
         self._stop_tokens = frozenset(stop_tokens)
         if not self._stop_tokens:
-            raise UsageError("json_schema needs a model that has an end token")
+            raise UsageError(f"{_NEEDS} a model that has an end token")
         settings: dict[str, Any] = {"eos_token": sorted(self._stop_tokens)}
         settings["slices"] = LLTokenizer.json_slices()
         try:
@@ -58,44 +64,83 @@ class GrammarFactory:
                 **settings,
             )
         except (ValueError, KeyError) as error:
-            raise EdgespecError(
-                f"json_schema cannot use this model's tokenizer: {error}"
-            ) from error
+            raise EdgespecError(f"no grammar can use this model's tokenizer: {error}") from error
 
     def json_schema(self, schema: Mapping[str, Any] | str) -> Grammar:
-        """A grammar at the start of an answer. The schema is a dictionary or its JSON text."""
+        return self.compile("json_schema", schema_part(schema))
+
+    def compile(self, name: str, *parts: Part) -> Grammar:
+        """The first part may name the others, as @part1 and so on. Errors speak of `name`."""
         from llguidance import LLMatcher, LLParserLimits
 
+        source = json.dumps({"grammars": [{"name": f"part{i}", **p} for i, p in enumerate(parts)]})
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar_source(schema), log_level=0, limits=limits)
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()  # some schemas fail only when a token is asked for
         if matcher.is_error():
-            raise UsageError(f"json_schema is invalid or unsupported: {_cause(matcher)}")
-        return Grammar(matcher, self._vocabulary, self._stop_tokens)
+            raise UsageError(f"{name} is invalid or unsupported: {_cause(matcher)}")
+        return Grammar(matcher, self._vocabulary, self._stop_tokens, name)
+
+
+def schema_part(schema: Mapping[str, Any] | str) -> Part:
+    """The schema is a dictionary or its JSON text."""
+    return {"json_schema": checked_schema(schema)}
+
+
+def grammar_part(text: str) -> Part:
+    """Of a user's GBNF or Lark."""
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    for count, most, what in (
+        (len(text), MAX_GRAMMAR_CHARACTERS, "characters"),
+        (
+            len(re.findall(r"(?m)::=|^[ \t?!]*[\w.-]+[^:\n]{0,80}:", text)),
+            MAX_GRAMMAR_RULES,
+            "rules",
+        ),
+        (text.count("("), MAX_GRAMMAR_GROUPS, "opening parentheses"),
+    ):
+        if count > most:
+            raise UsageError(f"grammar has {count:,} {what}; the most is {most:,}")
+    try:
+        lark = any_to_lark(text)
+    except Exception as error:  # its parser raises plain Exception
+        raise UsageError(f"grammar is neither GBNF nor Lark: {error!s:.300}") from error
+    if re.search(r"%\s*(json|lark)\b", lark):  # they would escape the checks on schemas
+        raise UsageError("grammar cannot hold %json or %lark: use json_schema")
+    return {"lark_grammar": lark}
 
 
 class Grammar:
     """The state of one answer. Only `advance` changes it."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: int, stop_tokens: frozenset[int]) -> None:
-        self._matcher = matcher
+    def __init__(
+        self, matcher: LLMatcher, vocabulary: int, stop_tokens: frozenset[int], name: str
+    ) -> None:
+        self._matcher, self._name = matcher, name
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
 
     def copy(self) -> Grammar:
-        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._stop_tokens)
+        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._stop_tokens, self._name)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing more can follow."""
+        return self._matcher.is_stopped()
 
     def allowed(self) -> NDArray[np.bool_]:
         """Which tokens may come next, [vocabulary]. Once the JSON is whole, only end tokens."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise UsageError(f"json_schema cannot be followed: {_cause(self._matcher)}")
+            raise UsageError(f"{self._name} cannot be followed: {_cause(self._matcher)}")
         return np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(np.bool_)
 
     def advance(self, token: int) -> None:
         if not self._matcher.consume_token(token):
-            raise UsageError(f"json_schema cannot be followed: {_cause(self._matcher)}")
+            raise UsageError(f"{self._name} cannot be followed: {_cause(self._matcher)}")
 
     def filter(self, path: Sequence[int], candidates: Sequence[int]) -> list[int]:
         """The candidates that may follow `path`, in their order. None follow an illegal path."""

@@ -1,4 +1,4 @@
-"""Turns a JSON schema into a grammar that allows only valid answers, or says why it cannot."""
+"""Prepares a JSON schema, so that its grammar allows only valid answers, or says why it cannot."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from edgespec.errors import UsageError
-from edgespec.text.codec import check_nesting
+from edgespec.text.conversation import check_nesting
 from edgespec.text.schema_depth import (
     Schema,
     depth_bound,
@@ -35,10 +35,8 @@ _NOTHING: tuple[Any, ...] = (False, {"enum": []})
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 
-def grammar_source(schema: Mapping[str, Any] | str) -> str:
-    """The schema is a dictionary or its JSON text."""
-    from llguidance import LLMatcher
-
+def checked_schema(schema: Mapping[str, Any] | str) -> Schema:
+    """As llguidance is to take it. The schema is a dictionary or its JSON text."""
     root = _parsed(schema)
     nodes = _counted(subschemas(root))
     _at_most(len(targets := referred_to(root)), MAX_REFERRED, "different references")
@@ -74,10 +72,7 @@ def grammar_source(schema: Mapping[str, Any] | str) -> str:
     layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     if not re.search(r"(?<!\\)\\u00[01]", json.dumps(spelt)):
         layout["json_allowed_escapes"] = 'nrbtf\\"'  # with \u, a key could be spelt a second time
-    try:
-        return str(LLMatcher.grammar_from_json_schema(json.dumps(root | {"x-guidance": layout})))
-    except ValueError as error:
-        raise UsageError(f"json_schema is not a valid schema: {error}") from error
+    return root | {"x-guidance": layout}
 
 
 def _parsed(schema: Mapping[str, Any] | str) -> Schema:

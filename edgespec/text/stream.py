@@ -27,15 +27,19 @@ class TextStream:
         stops = [stop] if isinstance(stop, str) else stop
         if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
             raise UsageError("stop must be a string or a list of strings, none of them empty")
-        self.stopped = False
+        self.stopped_by: str | None = None
         self._tokenizer = tokenizer
         self._opening = not continuation
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         longest_first = sorted(set(stops), key=len, reverse=True)
-        spelt = (_with_controls(stop, tokenizer) for stop in longest_first)
-        self._of_controls = [_StopMatcher(symbols) for symbols in spelt if symbols]
-        self._matchers = [*self._of_controls, *map(_StopMatcher, longest_first)]
+        spelt = {stop: _with_controls(stop, tokenizer) for stop in longest_first}
+        self._of_controls = [_StopMatcher(s, stop) for stop, s in spelt.items() if s]
+        self._matchers = [*self._of_controls, *(_StopMatcher(stop, stop) for stop in longest_first)]
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_by is not None
 
     def push(self, token: int) -> str:
         """The text that `token` makes safe to show, which may be none."""
@@ -65,7 +69,7 @@ class TextStream:
         for end, symbol in steps if control is None else [(len(text), control)]:
             for matcher in self._matchers if control is None else self._of_controls:
                 if matcher.completes_with(symbol):
-                    self.stopped, self._held = True, ""
+                    self.stopped_by, self._held = matcher.text, ""
                     return text[: end - matcher.letters]
         safe = len(text) - max(matcher.letters for matcher in self._matchers)
         self._held = text[safe:]
@@ -85,8 +89,8 @@ def _with_controls(stop: str, tokenizer: Tokenizer) -> list[Symbol]:
 class _StopMatcher:
     """Knuth-Morris-Pratt: the start of the stop string that ends the text seen so far."""
 
-    def __init__(self, stop: Sequence[Symbol]) -> None:
-        self._stop, self._matched = stop, 0
+    def __init__(self, stop: Sequence[Symbol], text: str) -> None:
+        self._stop, self._matched, self.text = stop, 0, text
         self._letters = list(accumulate((isinstance(s, str) for s in stop), initial=0))
         self._borders = [0, 0]  # by prefix length, its longest proper suffix that is also a prefix
         for symbol in stop[1:]:

@@ -31,14 +31,14 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
         asking: bool = True,
+        arguments: Mapping[str, Any] | None = None,
     ) -> str:
         """The turns, and with `asking` the opening of the assistant's next one."""
         template = self._compiled
         try:
-            variables = self.special_tokens | {
+            variables = {"documents": None, **self.special_tokens, **(arguments or {})} | {
                 "messages": messages,
                 "tools": tools,
-                "documents": None,
                 "add_generation_prompt": asking,
             }
             with metered(variables) as meter:
@@ -63,6 +63,15 @@ class ChatTemplate:
         except Exception as error:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise EdgespecError(f"the chat template is invalid{line}: {_brief(error)}") from error
+
+
+def with_tool_template(default: str | None, tool_use: str | None) -> str | None:
+    """One source for a model that has a template of its own for requests with tools."""
+    if not (default and tool_use):
+        return default or tool_use
+    # Jinja drops a source's last line end, the first after a tag, and any indent before a tag.
+    one, other = (source.removesuffix("\n") + '{{ "" }}' for source in (tool_use, default))
+    return "{% if tools %}\n" + one + "{% else %}\n" + other + "{% endif %}"
 
 
 def _environment() -> BoundedEnvironment:

@@ -118,6 +118,14 @@ void LayerCache::truncate(int length) {
   slots.truncate(length);
 }
 
+void LayerCache::resume(int length) {
+  slots.truncate(length);
+  for (std::vector<int>& positions : positions_) {
+    positions.assign(divide_up(length, kPage) * kPage, 0);
+    std::iota(positions.begin(), positions.begin() + length, 0);
+  }
+}
+
 void LayerCache::start_tally() {
   // A sliding window finds its entries by their slots, so those cannot be swapped.
   if (shape_->key_bits != 4 || shape_->value_bits != 4 || shape_->window) return;

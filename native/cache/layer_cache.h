@@ -41,8 +41,13 @@ class LayerCache {
   void release_unread(int length);
   bool can_resume_at(int length) const;
   void truncate(int length);
+  // Takes the first slots for committed, whether or not it has their pages.
+  void resume(int length);
   void start_tally();
   void keep_salient(PagePool& pool, float share);
+
+  std::array<PageStore, 4>& stores() { return stores_; }
+  const std::array<PageStore, 4>& stores() const { return stores_; }
 
   Slots slots;
 

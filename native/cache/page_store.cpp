@@ -32,6 +32,16 @@ void PageStore::release_from(int page) {
   if (page < pages()) pages_.resize(page), addresses_.resize(page);
 }
 
+void PageStore::save(int page, std::vector<uint8_t>& bytes) const {
+  bytes.push_back(has(page));
+  if (has(page)) bytes.insert(bytes.end(), addresses_[page], addresses_[page] + page_bytes());
+}
+
+void PageStore::load(PagePool& pool, int page, const uint8_t* bytes) {
+  make_writable(pool, page, false);
+  std::memcpy(addresses_[page], bytes, page_bytes());
+}
+
 void PageStore::write(const Kernels& kernels, int head, int slot, const float* vector) {
   (values_ ? kernels.store_value : kernels.store_key)(vector, head_dim_, bits_,
                                                       head_at(head, slot), slot % kPage);

@@ -27,6 +27,9 @@ class PageStore {
   void release_from(int page);
   void write(const Kernels& kernels, int head, int slot, const float* vector);
   void move(int head, int from, int to);
+  // Appends whether it has the page, and then the page.
+  void save(int page, std::vector<uint8_t>& bytes) const;
+  void load(PagePool& pool, int page, const uint8_t* bytes);
 
  private:
   uint8_t* head_at(int head, int slot) { return addresses_[slot / kPage] + head * head_bytes_; }

@@ -95,6 +95,45 @@ void Sequence::end_prompt() {
     if (cache.tallies()) cache.keep_salient(*pages_, model_->shape.salient_share);
 }
 
+void Sequence::check_range(int start, int end, int most) const {
+  require(model_->shape.salient_share == 0, "ZipCache's pages cannot be stored");
+  require(start >= 0 && start % kPage == 0 && start <= end && end <= most, "no such pages");
+}
+
+std::vector<uint8_t> Sequence::save_pages(int start, int end) const {
+  check_range(start, end, whole_);
+  std::vector<uint8_t> bytes;
+  for (const LayerCache& cache : caches_)
+    for (const PageStore& store : cache.stores())
+      for (int page = start / kPage; page * kPage < end; ++page) store.save(page, bytes);
+  return bytes;
+}
+
+void Sequence::load_pages(int start, int end, const uint8_t* bytes, size_t size) {
+  check_range(start, end, model_->shape.context);
+  require(length_ == 0 && pending_.empty(), "pages are loaded only into an empty sequence");
+  for (bool checked : {false, true}) {
+    size_t at = 0;
+    for (LayerCache& cache : caches_)
+      for (PageStore& store : cache.stores())
+        for (int page = start / kPage; page * kPage < end; ++page) {
+          require(at < size, "the pages are cut short");
+          if (!bytes[at++]) continue;
+          if (checked) store.load(*pages_, page, bytes + at);
+          at += store.page_bytes();
+        }
+    require(at == size, "the pages have another shape");
+  }
+}
+
+int Sequence::resume(int length) {
+  check_range(0, length, model_->shape.context);
+  require(length_ == 0 && pending_.empty(), "only an empty sequence can resume");
+  for (LayerCache& cache : caches_) cache.resume(length);
+  whole_ = length_ = length;
+  return truncate(length);
+}
+
 void Sequence::extend_head(int keep, const std::vector<int>& tokens) {
   const Matrix& whole = model_->whole_head();
   require(keep >= 0 && keep <= added_head_.rows && keep + tokens.size() <= size_t(whole.rows),

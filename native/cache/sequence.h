@@ -46,6 +46,13 @@ class Sequence {
   // Keeps the first of the rows that this sequence has added to a trimmed head, and adds more.
   void extend_head(int keep, const std::vector<int>& tokens);
 
+  // The pages of these committed tokens, from a page's start. Each follows a byte that says
+  // whether it is there, since some have been given back.
+  std::vector<uint8_t> save_pages(int start, int end) const;
+  // Into an empty sequence, which stays empty until `resume` commits as much as its pages allow.
+  void load_pages(int start, int end, const uint8_t* bytes, size_t size);
+  int resume(int length);
+
   // For a pass.
   void add_pending(const std::vector<Node>& nodes);
   PagePool& pages() { return *pages_; }
@@ -56,6 +63,7 @@ class Sequence {
  private:
   Sequence(const Sequence&) = default;
   void keep_misses(int node);
+  void check_range(int start, int end, int most) const;
 
   std::shared_ptr<const Model> model_;
   std::shared_ptr<PagePool> pages_;

@@ -3,6 +3,7 @@ import signal
 
 import pytest
 import typer
+from assistants import speak, write_assistant
 from tiny_models import write_tiny_checkpoint
 from typer.testing import CliRunner
 
@@ -69,3 +70,29 @@ def test_an_interrupt_stops_the_answer_and_not_the_chat(checkpoint, monkeypatch)
 def test_a_piped_line_that_cannot_fit_is_an_error(checkpoint):
     with pytest.raises(UsageError, match="512"):
         converse(checkpoint, "q" * 600)
+
+
+def test_a_thought_goes_to_stderr_and_stays_out_of_the_conversation(tmp_path, monkeypatch):
+    with edgespec.load(folder := write_assistant(tmp_path / "model")) as model:
+        prompts = speak(monkeypatch, model, "<think>Hm</think>No")
+    shown = converse(folder, "one\ntwo\n", "--template-arguments", '{"mood": "calm"}')
+    assert shown.stdout == "No\nNo\n" and "Thinking: Hm\n" in shown.stderr
+    assert prompts[1].startswith("calm") and "Hm" not in prompts[1]
+    converse(folder, "one\n", "--no-thinking")
+    assert prompts[2].endswith("</think>")
+
+
+def test_the_models_advice_counts_where_no_flag_is_given(tmp_path):
+    folder = write_tiny_checkpoint(tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"temperature": 3, "top_k": 40}')
+    with edgespec.load(folder) as model:
+        advised = model.generate("a", max_tokens=8, temperature=3, top_k=40, seed=1).text
+        greedy = model.generate("a", max_tokens=8).text
+    for flags, text in (((), advised), (("--temperature", "0"), greedy)):
+        assert converse(folder, "a\n", "--seed", "1", *flags).stdout_bytes.decode() == f"{text}\n"
+    assert advised != greedy
+
+
+def test_a_grammar_is_read_from_its_file(checkpoint, tmp_path):
+    (tmp_path / "yes.gbnf").write_bytes('root ::= "yes"\r\n'.encode("utf-16"))
+    assert converse(checkpoint, "a\n", "--grammar", str(tmp_path / "yes.gbnf")).stdout == "yes\n"

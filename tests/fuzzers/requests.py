@@ -36,7 +36,46 @@ MESSAGES = [
 ]
 
 
+SHARED |= {"presence_penalty": 0.5, "logit_bias": {"7": 1}, "n": 1, "reasoning_effort": "low"}
+ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+    {"type": "reasoning", "summary": [], "content": [{"text": "Hm"}]},
+    {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "a"},
+]
+USE = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
+BLOCKS = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, USE]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "a"}]},
+]
+OTHERS = {
+    "/v1/responses": {
+        "input": ITEMS,
+        "max_output_tokens": 6,
+        "tools": [{"type": "function", "name": "f", "parameters": {}, "strict": True}],
+        "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"name": "f"}]},
+        "text": {"format": {"type": "json_object"}},
+        "reasoning": {"effort": "low"},
+    },
+    "/v1/messages": {
+        "messages": BLOCKS,
+        "max_tokens": 6,
+        "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled", "budget_tokens": 2},
+        "grammar": 'root ::= "a"+',
+    },
+    "/v1/messages/count_tokens": {"messages": BLOCKS, "system": "a"},
+    "/tokenize": {"content": "a", "add_special": False, "with_pieces": True},
+    "/detokenize": {"tokens": [5, 6]},
+    "/markdown": {"text": "*a*"},
+}
+
+
 def request(chance):
+    if chance.random() < 0.5:
+        return chance.choice(list(OTHERS.items()))
     if chance.random() < 0.3:
         return "/v1/completions", SHARED | {"prompt": chance.choice(("Hi", [5, 6])), "logprobs": 2}
     body = SHARED | {"messages": MESSAGES, "logprobs": True, "top_logprobs": 2}

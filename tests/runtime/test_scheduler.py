@@ -170,6 +170,7 @@ def test_an_interrupted_step_costs_its_company_nothing(tiny, monkeypatch, model)
 
 
 def test_finished_answers_give_their_pages_back(tiny):
+    tiny.scheduler.prompts.budget = 0
     tiny.generate_many(PROMPTS, max_tokens=30)
     one = tiny.scheduler.idle_sequence().cache.kv_bytes
     assert one <= tiny.target.pages.bytes_in_use < 2 * one

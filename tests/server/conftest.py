@@ -1,7 +1,9 @@
+import asyncio
 import dataclasses
 import threading
 import time
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -33,27 +35,31 @@ class Puppet:
 
     def __init__(self, model):
         self.name, self.context, self.codec = model.name, model.context, model.codec
+        self.scheduler, self._place = SimpleNamespace(places=1), asyncio.Lock()
         self.script = ["Hello"]
         self.release = threading.Event()
-        self.calls = []  # the keywords of each call, with its prompt
+        self.calls = []  # the keywords of each call, with its prompt and an event for its end
         self._last = list(model.stream("hi", max_tokens=1))[-1]
 
-    def stream(self, prompt, **keywords):
-        self.calls.append({"prompt": prompt, **keywords})
-        for step, text in enumerate(self.script):
-            if isinstance(text, Exception):
-                raise text
-            tokens = self.codec.tokenizer.encode(text, False)
-            marks = [step % 2 == 1] * len(tokens)
-            yield dataclasses.replace(
-                self._last, text=text, tokens=tokens, guessed=marks, result=None
-            )
-        while not (self.release.wait(0.005) or keywords["cancel"].is_set()):
-            pass
-        result = dataclasses.replace(
-            self._last.result, text="".join(self.script), finish_reason="stop"
-        )
-        yield dataclasses.replace(self._last, text="", tokens=[], guessed=[], result=result)
+    async def astream(self, prompt, **keywords):
+        async with self._place:
+            self.calls.append(call := {"prompt": prompt, "ended": threading.Event(), **keywords})
+            try:
+                for step, text in enumerate(self.script):
+                    yield self._chunk(text, step % 2 == 1)
+                while not self.release.is_set():
+                    await asyncio.sleep(0.005)
+            finally:
+                call["ended"].set()
+        whole = dict.fromkeys(("text", "answer"), "".join(self.script))
+        result = dataclasses.replace(self._last.result, **whole, finish_reason="stop")
+        yield dataclasses.replace(self._chunk("", False), result=result)
+
+    def _chunk(self, text, is_guessed):
+        if isinstance(text, Exception):
+            raise text
+        tokens = self.codec.tokenizer.encode(text, False)
+        return edgespec.Chunk(text, tokens, [is_guessed] * len(tokens), answer=text)
 
 
 @pytest.fixture

@@ -152,21 +152,6 @@ def test_a_required_tool_is_called_and_its_result_goes_back(client):
     assert choice.message.tool_calls[0].function.name in ("switch_lamp", "read_clock")
 
 
-@pytest.mark.parametrize(("parallel", "count"), [(True, 2), (False, 1)])
-def test_tool_calls_stream_apart_from_prose(host, puppet, parallel, count):
-    call = '<tool_call>\n{"name": "read_clock", "arguments": {}}\n</tool_call>'
-    puppet.script = list(f"One moment.\n{call}\n{call}")
-    puppet.release.set()
-    with (
-        host(puppet)
-        .client()
-        .chat.completions.stream(**ASK, tools=[CLOCK], parallel_tool_calls=parallel) as stream
-    ):
-        [choice] = stream.get_final_completion().choices
-    assert (choice.message.content, choice.finish_reason) == ("One moment.", "tool_calls")
-    assert [call.function.name for call in choice.message.tool_calls] == ["read_clock"] * count
-
-
 def test_spans_mark_the_drafted_text(client, model):
     options = {"include_guesses": True}
     events = list(
@@ -191,7 +176,7 @@ def test_spans_mark_the_drafted_text(client, model):
         ({"messages": [{"role": "user", "content": "q" * 600}]}, "512"),
         ({"max_tokens": "9"}, "max_tokens"),
         ({"max_tokens": 1.5}, "max_tokens"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"top_p": "0.5"}, "top_p"),
         ({"top_p": True}, "top_p"),
@@ -200,8 +185,11 @@ def test_spans_mark_the_drafted_text(client, model):
         ({"stream_options": {"include_usage": 1}}, "include_usage"),
         ({"stop": ["a"] * 17}, "stop"),
         ({"stop": "a" * 1001}, "stop"),
-        ({"n": 2}, "n is not supported"),
-        ({"presence_penalty": 1}, "presence_penalty"),
+        ({"n": 17}, "n is not valid"),
+        ({"presence_penalty": 3}, "presence_penalty"),
+        ({"mirostat": 2}, "mirostat is not supported"),
+        ({"logit_bias": {"a": 1}}, "logit_bias"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
         ({"stop": [1]}, "stop"),
         ({"logprobs": True, "top_logprobs": 99}, "top_logprobs"),
         ({"speculate": "wildly"}, "wildly"),

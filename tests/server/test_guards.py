@@ -43,6 +43,22 @@ def test_host_and_origin_are_checked(host, model, headers, status):
     assert finish(begin(host(model, allowed_hosts=["laptop.test"]), ASK, headers))[0] == status
 
 
+def test_an_allowed_origin_may_call_after_its_preflight(host, model):
+    origin = {"Origin": "http://localhost:5173"}
+    hosted = host(model, api_key="right", allowed_origins=["http://localhost:5173/"])
+    with closing(http.client.HTTPConnection("127.0.0.1", hosted.port, timeout=10)) as connection:
+        asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "a"}
+        connection.request("OPTIONS", "/v1/chat/completions", headers=origin | asked)
+        assert connection.getresponse().headers["Access-Control-Allow-Origin"] == origin["Origin"]
+    key = {"Authorization": "Bearer right"}
+    assert finish(begin(hosted, ASK, origin | key))[0] == 200
+    assert finish(begin(hosted, ASK, origin))[0] == 401
+    assert finish(begin(hosted, ASK, {"Origin": "http://localhost:5174"} | key))[0] == 403
+    for refused in ("*", "localhost:5173", "http://localhost/app"):
+        with pytest.raises(UsageError, match="origin"):
+            create_app(model, allowed_origins=[refused])
+
+
 def test_the_key_is_checked(host, model):
     hosted = host(model, api_key="right")
     assert hosted.client("right").chat.completions.create(**ASK).usage.completion_tokens
@@ -62,7 +78,7 @@ def test_the_key_is_checked(host, model):
         (b'{"temperature": NaN}', "NaN"),
         (b"[]", "JSON object"),
         (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', "surrogate"),
-        (b'{"messages": [{}], "max_tokens": "\\ud800"}', "max_tokens"),
+        (b'{"messages": [{"role": "user"}], "max_tokens": "\\ud800"}', "max_tokens"),
         pytest.param(b"[" * 100_000, "not valid JSON", id="too deep to parse"),
         pytest.param(b'{"a":' * 200 + b"1" + b"}" * 200, "nested", id="too deep to walk"),
     ],
@@ -85,14 +101,14 @@ def test_a_client_that_leaves_stops_its_generation(host, puppet, eventually, str
     puppet.script = script
     connection = begin(host(puppet), ASK | {"stream": stream})
     eventually(lambda: puppet.calls)
-    assert not puppet.calls[0]["cancel"].is_set()
+    assert not puppet.calls[0]["ended"].is_set()
     connection.close()
-    assert puppet.calls[0]["cancel"].wait(10)
+    assert puppet.calls[0]["ended"].wait(10)
 
 
 def test_the_queue_is_bounded_and_a_leaver_frees_its_place(host, puppet, eventually):
     hosted = host(puppet, max_queue=1)
-    unfinished = hosted.server.config.app.state.worker._unfinished
+    unfinished = hosted.server.config.app.state.jobs.unfinished
     first = begin(hosted, ASK | {"seed": 1})
     eventually(lambda: puppet.calls)
     leaver = begin(hosted, ASK | {"seed": 2})

@@ -55,7 +55,7 @@ def server(checkpoint, tmp_path, eventually):
         process.wait()
 
 
-def test_a_thousand_requests_from_sixteen_clients(server, checkpoint):
+def test_two_thousand_requests_from_sixteen_clients(server, checkpoint):
     process, port = server
     with edgespec.load(checkpoint, threads=1) as model:
         questions = map(question, range(KINDS))
@@ -87,7 +87,7 @@ def test_a_thousand_requests_from_sixteen_clients(server, checkpoint):
             assert reply.choices[0].message.content == expected[number % KINDS]
 
     with client, ThreadPoolExecutor(16) as clients:
-        list(clients.map(ask, range(100)))
+        list(clients.map(ask, range(200)))
         before = process.memory_info().rss
-        list(clients.map(ask, range(1000)))
+        list(clients.map(ask, range(2000)))
         assert process.memory_info().rss < 1.05 * before

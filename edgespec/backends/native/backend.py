@@ -50,6 +50,10 @@ class NativeBackend:
         allowed = max(int(_CHECKPOINT_SHARE * self.model.packed.size), _LEAST_CHECKPOINT_BYTES)
         self.checkpoint_bytes = allowed if gives_pages_back and not stored.zipcache else 0
 
+    @property
+    def cache_bytes(self) -> int:
+        return self.pages.bytes_in_use
+
     def new_cache(self) -> _native.Sequence:
         return _native.Sequence(self.model, self.pages, self.pool)
 

@@ -31,16 +31,19 @@ class Sample:
 
 
 def encode_prompts(codec: TextCodec, prompts: Sequence[Prompt], context: int) -> Iterator[Sample]:
-    """Long texts are cut into pieces, and long prompts keep their end."""
+    """Long texts are cut into pieces, and long prompts keep their end.
+
+    A model that can think does so for every other prompt, since it writes otherwise when it does.
+    """
     longest = max(2, min(_PROMPT_TOKENS, context // 2))
-    for prompt in prompts:
+    for number, prompt in enumerate(prompts):
         if prompt.messages is None:
             tokens = codec.encode_prompt(prompt.text or "", raw=True)
             for start in range(0, len(tokens) - 1, longest):
                 yield Sample(tokens[start : start + longest], 1, is_text=True)
             continue
         try:
-            tokens = codec.encode_prompt(prompt.messages)
+            tokens = codec.encode_prompt(prompt.messages, thinking=False if number % 2 else None)
         except UsageError:  # no template, or one that refuses these roles
             text = "\n\n".join(str(message["content"]) for message in prompt.messages)
             tokens = codec.encode_prompt(text + "\n\n", raw=True)
@@ -93,16 +96,14 @@ def _answer_together(
     shared = next((i for i, column in enumerate(columns) if len(set(column)) > 1), 0)
     sequence.prefill(samples[0].tokens[:shared])
 
-    tokens: list[int] = []
-    parents: list[int] = []
+    slots: dict[tuple[int, int], int] = {}  # by parent and token: prompts share their openings
     open_answers = []  # each with the pending node that its last token follows
     for sample in samples:
         parent = -1
         for token in sample.tokens[shared:-1]:
-            parents.append(parent)
-            parent = len(tokens)
-            tokens.append(token)
+            parent = slots.setdefault((parent, token), len(slots))
         open_answers.append((sample, parent))
+    parents, tokens = [parent for parent, _ in slots], [token for _, token in slots]
     for first in range(0, len(tokens), backend.prompt_rows):
         if expired():
             return

@@ -14,6 +14,7 @@ from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.training.loop import train
 from edgespec.export.training.student import Student
 from edgespec.progress import Progress
+from edgespec.runtime.speculate.drafters.draft_model import OPENING_TOKENS, TAIL_TOKENS
 
 _RANK = 32
 # Of a round: when the last batch of answers may start, and when it is cut short.
@@ -86,9 +87,10 @@ class _Distillation:
         rows = min(len(sample.top), shape.context + 1 - sample.start)
         if rows < 1 or not sample.start:
             return None
-        tokens = [
-            t if t < shape.vocabulary else 0 for t in sample.tokens[: sample.start + rows - 1]
-        ]
+        tokens = sample.tokens[: sample.start + rows - 1]
+        # The draft starts on a long prompt by reading only its ends.
+        del tokens[OPENING_TOKENS : max(sample.start - TAIL_TOKENS, 0)]
+        tokens = [token if token < shape.vocabulary else 0 for token in tokens]
         top, logprobs = (
             torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, each[:rows])), True, padding)
             for each, padding in ((sample.top, 0), (sample.logprobs, -torch.inf))

@@ -55,11 +55,10 @@ class Lessons:
         return Hardware().open(self._target)
 
     def _encoded(self, questions: Sequence[str]) -> list[Sample]:
+        prompts = [Prompt(messages=({"role": "user", "content": each},)) for each in questions]
         samples: list[Sample] = []
-        for question in questions:
-            prompt = Prompt(messages=({"role": "user", "content": question},))
-            with contextlib.suppress(UsageError):
-                samples += encode_prompts(self._target.codec, [prompt], self._target.facts.context)
+        with contextlib.suppress(UsageError):
+            samples += encode_prompts(self._target.codec, prompts, self._target.facts.context)
         return [each for each in samples if _question(each) not in self._apart]
 
     def _path(self) -> Path:

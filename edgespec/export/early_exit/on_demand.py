@@ -25,13 +25,13 @@ _log = logging.getLogger("edgespec")
 
 
 def found_early_exit(
-    names: Sequence[Name], source: Source, kv: str | None, backend: Backend
+    names: Sequence[Name], source: Source, settings: object, backend: Backend
 ) -> EarlyExit:
-    """`names` are what the user called the source."""
+    """`names` are what the user called the source, and `settings` all else that changes it."""
     assert source.tensors
     path = None
     with contextlib.suppress(EdgespecError, OSError, ValueError, TypeError, KeyError):
-        place, settings = source.location.resolve(), (kv, min(backend.context, _LONGEST_TEXT))
+        place, settings = source.location.resolve(), (settings, min(backend.context, _LONGEST_TEXT))
         files = states_of_parts(source.location)
         folder = shelf("skipping") / entry_name(str(place), files, settings)
         path = folder / f"early-exit.v{_VERSION}.json"

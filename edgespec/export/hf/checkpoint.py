@@ -20,6 +20,7 @@ from edgespec.export.hf import hub, tokens
 from edgespec.export.hf.architecture import decoder_settings, read_architecture
 from edgespec.export.hf.families import ATTENTION_BIASES, Family
 from edgespec.export.hf.listing import adapter_refusal, check_listing, quantised_refusal
+from edgespec.export.hf.lora import Adapter, Update
 from edgespec.export.hf.settings import Settings, read_json
 from edgespec.export.hf.shards import ShardTensor, find_tensors
 from edgespec.export.weight_file import round_to_nearest
@@ -51,22 +52,17 @@ class StoredRows(Protocol):
 
 
 @dataclass(frozen=True)
-class LowRankUpdate:
-    """Adds `out @ inward` to a stored matrix."""
-
-    out: NDArray[np.float32]
-    inward: NDArray[np.float32]
-
-
-@dataclass(frozen=True)
 class _UpdatedRows:
-    stored: StoredRows
-    update: LowRankUpdate
-    quantized_as: None = None
+    part: "Part"
+    update: Update
+
+    @property
+    def quantized_as(self) -> tuple[str, float] | None:
+        return self.part.stored.quantized_as
 
     def read(self, first_row: int, rows: int) -> NDArray[np.float32]:
-        added = self.update.out[first_row : first_row + rows] @ self.update.inward
-        return self.stored.read(first_row, rows) + added
+        stored = self.part.stored.read(self.part.first_row + first_row, rows)
+        return self.update.applied(first_row, stored)
 
     def read_exactly(self, first_row: int, rows: int) -> None:
         return None
@@ -91,6 +87,7 @@ class Checkpoint:
     stop_tokens: tuple[int, ...]
     special_tokens: dict[str, str]  # template variables such as bos_token
     chat_template: str | None
+    sampling: dict[str, float]  # that its makers advise
     tokenizer_file: TokenizerFile
     licence_files: tuple[Path, ...]  # with the model card, often alone in stating the licence
     _parts: dict[str, Part] = field(repr=False)
@@ -106,7 +103,8 @@ class Checkpoint:
     def codec(self) -> TextCodec:
         source, rows = self.chat_template, self.architecture.vocabulary
         template = ChatTemplate(source, self.special_tokens) if source else None
-        return TextCodec(load_tokenizer(self.tokenizer_file), template, self.stop_tokens, rows)
+        tokenizer = load_tokenizer(self.tokenizer_file)
+        return TextCodec(tokenizer, template, self.stop_tokens, rows, self.sampling)
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
@@ -129,14 +127,16 @@ class Checkpoint:
             )
         return values + np.float32(part.offset) if part.offset else values
 
-    def updated(self, updates: Mapping[str, LowRankUpdate]) -> "Checkpoint":
-        """The updates are by the names that transformers gives to the matrices."""
-        by_name, parts = {_plain(name): update for name, update in updates.items()}, {}
-        for name, part in self._parts.items():
-            if isinstance(stored := part.stored, ShardTensor) and _plain(stored.name) in by_name:
-                part = replace(part, stored=_UpdatedRows(stored, by_name[_plain(stored.name)]))
-            parts[name] = part
+    def updated(self, updates: Mapping[str, Update]) -> "Checkpoint":
+        parts = self._parts.copy()
+        for name, update in updates.items():
+            part = self._parts.get(name) or self._parts["embedding"]  # a head that was tied
+            parts[name] = Part(_UpdatedRows(part, update), 0, part.shape, 0.0)
         return replace(self, _parts=parts)
+
+    def adapted(self, adapter: Adapter) -> "Checkpoint":
+        updated = self.updated(adapter.updates(self.name, self.architecture, self._parts))
+        return replace(updated, _files=(*self._files, *adapter.files))
 
     def quantized_as(self, name: str) -> tuple[str, float] | None:
         return self._parts[name].stored.quantized_as
@@ -176,6 +176,7 @@ def open_checkpoint(source: Name) -> Checkpoint:
         stop_tokens=tokens.read_stop_tokens(folder, (whole_config, config), ids, rows),
         special_tokens=tokens.read_special_tokens(folder),
         chat_template=tokens.read_chat_template(folder),
+        sampling=tokens.read_sampling(folder),
         tokenizer_file=tokenizer_file,
         licence_files=tuple(
             folder / name for name in listing if is_licence(name) and (folder / name).is_file()

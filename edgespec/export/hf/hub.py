@@ -17,6 +17,7 @@ from edgespec.export.hf.listing import (
 )
 from edgespec.export.hf.settings import Settings, read_json
 from edgespec.export.hf.shards import shard_names
+from edgespec.export.hf.tokens import TOOL_TEMPLATE
 from edgespec.names import hub
 from edgespec.names.downloads import note_use
 
@@ -28,6 +29,7 @@ _SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE,
 )
 
 

@@ -45,8 +45,8 @@ def check_weight_files(names: Collection[str], where: object) -> None:
 
 def adapter_refusal(evidence: str) -> EdgespecError:
     return EdgespecError(
-        f"{evidence} a PEFT adapter. Merge it into its base model with PEFT's merge_and_unload(), "
-        "save the result in a folder of its own, and export that"
+        f"{evidence} a PEFT adapter. Name its base model as the model, and with --lora a folder "
+        "that holds only the adapter"
     )
 
 

@@ -30,6 +30,7 @@ def read_optimum_folder(folder: Path) -> OptimumFolder:
         ChatTemplate(template, tokens.read_special_tokens(folder)) if template else None,
         tokens.read_stop_tokens(folder, [config], ids, vocabulary),
         vocabulary,
+        tokens.read_sampling(folder),
     )
     # The graph is not parsed, so its name and its files' sizes have to tell what a pass reads.
     precision, weight_bytes = ("int8", 1) if "quantized" in graphs[0].name else ("f32", 4)

@@ -94,17 +94,17 @@ def find_tensors(folder: Path) -> dict[str, ShardTensor]:
         listed = shard_names(folder / INDEX_NAME) if (folder / INDEX_NAME).exists() else []
         if shards := [name for name in listed if name != SINGLE_NAME and (folder / name).exists()]:
             raise two_models_refusal(folder, shards[0], True)
-        return _read_header(folder / SINGLE_NAME)
+        return read_header(folder / SINGLE_NAME)
     tensors: dict[str, ShardTensor] = {}
     weight_map = read_json(folder / INDEX_NAME).get("weight_map", {})
     for shard in shard_names(folder / INDEX_NAME):
-        for name, tensor in _read_header(folder / shard).items():
+        for name, tensor in read_header(folder / shard).items():
             if weight_map.get(name, shard) == shard:
                 tensors[name] = tensor
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, ShardTensor]:
+def read_header(path: Path) -> dict[str, ShardTensor]:
     if not path.is_file():
         raise EdgespecError(f"{path} is missing")
     try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from edgespec.errors import EdgespecError
 from edgespec.export.hf.settings import Settings, read_json, read_text
-from edgespec.text.codec import TextCodec
+from edgespec.text.codec import TextCodec, usable_sampling
 from edgespec.text.description import (
     MALFORMED,
     Description,
@@ -15,9 +15,12 @@ from edgespec.text.description import (
     read_description,
     rewritten,
 )
+from edgespec.text.template import with_tool_template
 
 # Several chat models end a turn with one of these and list only the end of text as a stop.
 TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
+
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")
@@ -115,19 +118,27 @@ def _text_of(token: Any) -> Any:
 
 def read_chat_template(folder: Path) -> str | None:
     if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
+        tool_use = read_text(folder / TOOL_TEMPLATE) if (folder / TOOL_TEMPLATE).exists() else None
+        return with_tool_template(read_text(folder / "chat_template.jinja"), tool_use)
     for name in ("tokenizer_config.json", "chat_template.json"):
         settings = Settings.of_optional(folder / name)
         if not settings.has("chat_template"):
             continue
-        template = settings.values["chat_template"]
-        if isinstance(template, list):
-            named = (entry for entry in template if isinstance(entry, dict))
-            template = next((e.get("template") for e in named if e.get("name") == "default"), None)
-        if not isinstance(template, str):
+        given = settings.values["chat_template"]
+        named = {"default": given}
+        if isinstance(given, list):
+            named = {str(e.get("name")): e.get("template") for e in given if isinstance(e, dict)}
+        default, tool_use = named.get("default"), named.get("tool_use")
+        if not isinstance(default, str) or not isinstance(tool_use, str | None):
             raise settings.refusal("chat_template", "it must be text, or list one named default")
-        return template
+        return with_tool_template(default, tool_use)
     return None
+
+
+def read_sampling(folder: Path) -> dict[str, float]:
+    given = Settings.of_optional(folder / "generation_config.json").values
+    greedy = {"temperature": 0} if given.get("do_sample") is False else {}
+    return usable_sampling({**given, **greedy})
 
 
 def read_stop_tokens(

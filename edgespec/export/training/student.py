@@ -6,9 +6,11 @@ from typing import Any
 import torch
 import transformers
 
+from edgespec.bundle.layout import tensor_shapes
 from edgespec.device import default_threads
 from edgespec.errors import EdgespecError
-from edgespec.export.hf.checkpoint import Checkpoint, LowRankUpdate
+from edgespec.export.hf.checkpoint import Checkpoint
+from edgespec.export.hf.lora import Update, by_our_names
 
 
 class Student:
@@ -36,10 +38,11 @@ class Student:
 
     def as_checkpoint(self) -> Checkpoint:
         arrays = {name: value.detach().cpu().numpy() for name, value in self.parameters.items()}
-        names = {name.partition(" ")[0] for name in arrays}
-        return self._checkpoint.updated(
-            {name: LowRankUpdate(arrays[f"{name} out"], arrays[f"{name} inward"]) for name in names}
-        )
+        shapes, updates = tensor_shapes(self._checkpoint.architecture), dict[str, Update]()
+        for name in {name.partition(" ")[0] for name in arrays}:
+            update = Update(arrays[f"{name} out"], arrays[f"{name} inward"])
+            updates |= by_our_names(name.removesuffix(".weight"), update, shapes)
+        return self._checkpoint.updated(updates)
 
 
 def _adapt(out: torch.Tensor, inward: torch.Tensor, _: Any, inputs: Any, output: Any) -> Any:

@@ -12,6 +12,7 @@ from edgespec.gguf.header import GgufHeader
 from edgespec.gguf.vocabulary import (
     NEVER_STRIPPING,
     PRE_TOKENIZERS,
+    SAMPLING_KEYS,
     SPACE,
     STRIPPING_NAME,
     WORDS,
@@ -73,6 +74,7 @@ def describe_tokenizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     if checkpoint.chat_template is not None:
         metadata["tokenizer.chat_template"] = checkpoint.chat_template
+    metadata |= {SAMPLING_KEYS[name]: value for name, value in codec.sampling.items()}
     if codec.stop_tokens:  # llama.cpp has keys for only three
         metadata[our_keys.STOP_TOKENS] = list(codec.stop_tokens)
     # The model's name is the one way to tell llama.cpp that tokens strip the space after them.

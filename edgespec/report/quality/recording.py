@@ -34,7 +34,9 @@ def reference_records(
         draft, source = None, Bundled(reference)
         if hardware.choose("bundle").backend == "native":
             draft = _borrowed_draft(evaluated)
-        with Model(source, hardware, draft=draft, context=context, kv="f16") as model:
+        with Model(
+            source, hardware, draft=draft, context=context, kv="f16", cache_budget=0
+        ) as model:
             reader = model.scheduler.idle_sequence()  # answers use it too, and hand it back
             for done, i in enumerate(missing, 1):
                 case, reply = cases[i], Reply([], "", False)

@@ -95,9 +95,9 @@ class Ranker:
         self, node: Node, history: Sequence[int], from_draft: list[Features] | None = None
     ) -> None:
         """Rank the node's children. `history` ends in the root."""
-        grammar, position = self._sampler.grammar, len(history)
+        guide, position = self._sampler.guide, len(history)
         node.drafted = from_draft is not None
-        if grammar and (forced := grammar.forced(node.path())):
+        if guide and (forced := guide.forced(node.path())):
             node.ranked = (
                 [(_FORCED_PROBABILITY, forced[0])] if forced[0] not in self._stop_tokens else []
             )
@@ -107,8 +107,8 @@ class Ranker:
                 node.features += drafter.propose(history, (node,))[0]
         node.free_features = len(node.features)
         node.features += from_draft or ()
-        if grammar:
-            legal = set(grammar.filter(node.path(), _candidates(node.features)))
+        if guide:
+            legal = set(guide.filter(node.path(), _candidates(node.features)))
             node.features = [_only(legal, features) for features in node.features]
         weights = self._drafted if node.drafted else self._free
         node.probabilities = weights.estimate(

@@ -82,7 +82,8 @@ class Speculation:
         for name in names:
             if name not in sequence.drafters:
                 sequence.drafters[name] = self.drafters[name].for_sequence(sequence)
-            sequence.drafters[name].begin(history, known)
+            sequence.drafters[name].begin(history, 0 if sequence.is_restored else known)
+        sequence.is_restored = False
         drafters: list[Drafter] = [sequence.drafters[name] for name in names]
         free, drafted = (self._acceptance[sampler.noise is not None, d] for d in (False, True))
         tables = [drafter for drafter in drafters if not drafter.budget]

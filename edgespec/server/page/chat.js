@@ -1,55 +1,12 @@
-// Text from the user and the model enters the page only as text nodes, never as HTML.
+import { call, events } from "./api.js";
+import { forget, keep, keptChats, newChat } from "./kept.js";
+import { TurnView } from "./turn.js";
 
 const byId = (id) => document.getElementById(id);
-const log = byId("log");
-const input = byId("prompt");
+const [log, hint, input] = ["log", "hint", "prompt"].map(byId);
 
-let messages = [];
+let chat;
 let running = null; // the AbortController of the answer under way
-
-// A server that made its own key puts it in the address that it shows.
-const givenKey = /^#key=([!-~]+)$/.exec(location.hash);
-if (givenKey) {
-  sessionStorage.setItem("key", givenKey[1]);
-  history.replaceState(null, "", location.pathname);
-}
-
-async function call(path, options = {}) {
-  const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json" };
-  if (key) headers.Authorization = `Bearer ${key}`;
-  const response = await fetch(path, { ...options, headers });
-  byId("unlock").hidden = response.status !== 401;
-  if (!response.ok) {
-    const body = await response.json().catch(() => null);
-    throw new Error(body?.error?.message ?? `the server answered ${response.status}`);
-  }
-  return response;
-}
-
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let pending = "";
-  for (;;) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("the connection closed before the answer ended");
-    const blocks = (pending + value).split("\n\n");
-    pending = blocks.pop();
-    for (const block of blocks) {
-      const data = block.slice("data: ".length);
-      if (data === "[DONE]") return;
-      const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
-  }
-}
-
-function add(parent, tag, className, text = "") {
-  const element = Object.assign(document.createElement(tag), { className, textContent: text });
-  parent.append(element);
-  return element;
-}
 
 function showError(error) {
   byId("error").textContent = error?.message ?? "";
@@ -66,56 +23,92 @@ function summary(stats, tokens, finishReason) {
   return parts.map((part) => part.replaceAll(" ", "\u00a0")).join(" · "); // wrap between parts
 }
 
-async function streamAnswer(history, answer, speed, signal) {
-  const body = JSON.stringify({
-    messages: history,
+function request({ system, turns }, question) {
+  const messages = system ? [{ role: "system", content: system }] : [];
+  for (const turn of turns) {
+    messages.push({ role: "user", content: turn.question });
+    messages.push({ role: "assistant", content: turn.answer });
+  }
+  return {
+    messages: [...messages, { role: "user", content: question }],
     temperature: 0, // so that the switch changes the speed and nothing else
-    max_tokens: 1024,
+    thinking: JSON.parse(byId("thinking").value),
     speculate: byId("speculate").checked ? "auto" : "off",
     stream: true,
     stream_options: { include_usage: true, include_guesses: true },
-  });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
+  };
+}
+
+async function streamAnswer(body, view, signal) {
+  const { turn } = view;
   let stats, finishReason;
-  for await (const event of events(response)) {
-    const following = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-    for (const choice of event.choices) {
-      for (const span of choice.spans) add(answer, span.guessed ? "mark" : "span", "", span.text);
-      finishReason = choice.finish_reason;
-    }
+  for await (const event of events(await call("v1/chat/completions", body, signal))) {
+    const [choice] = event.choices;
+    turn.reasoning += choice?.delta.reasoning_content ?? "";
+    turn.answer += choice?.delta.content ?? "";
+    finishReason = choice?.finish_reason ?? finishReason;
     stats = event.stats ?? stats;
-    if (event.usage) speed.textContent = summary(stats, event.usage.completion_tokens, finishReason);
-    if (following) log.scrollTop = log.scrollHeight;
+    if (event.usage) turn.speed = summary(stats, event.usage.completion_tokens, finishReason);
+    view.show(choice?.spans);
   }
 }
 
-async function ask(content) {
-  const history = messages;
-  const question = { role: "user", content };
-  const turn = add(log, "section", "");
-  add(turn, "p", "user", content);
-  const answer = add(turn, "p", "assistant");
-  const speed = add(turn, "p", "speed", "…");
+async function ask(question) {
+  const asked = chat;
+  const turn = { question, reasoning: "", answer: "", speed: "…" };
+  const view = new TurnView(log, turn);
   log.scrollTop = log.scrollHeight;
   showError(null);
   running = new AbortController();
   byId("send").textContent = "Stop";
   let finished = false;
   try {
-    await streamAnswer([...history, question], answer, speed, running.signal);
+    await streamAnswer(request(asked, question), view, running.signal);
     finished = true;
   } catch (error) {
-    speed.textContent = "stopped";
+    turn.speed = "stopped";
+    view.show();
     if (error.name !== "AbortError") showError(error);
   }
-  if (finished || answer.textContent) {
-    history.push(question, { role: "assistant", content: answer.textContent });
-  } else if (turn.isConnected) {
-    turn.remove();
-    input.value ||= content; // hand the question back, to try again
+  if (finished || turn.answer) {
+    asked.turns.push(turn);
+    save(asked);
+  } else if (view.section.isConnected) {
+    view.section.remove();
+    input.value ||= question; // hand the question back, to try again
   }
   running = null;
   byId("send").textContent = "Send";
+}
+
+function save(saved) {
+  try {
+    if (saved.turns.length && !saved.isDeleted) keep(saved);
+  } catch (error) {
+    showError(new Error(`this chat could not be kept: ${error.message}`));
+  }
+  listChats();
+}
+
+function listChats() {
+  const options = keptChats().map(({ id, turns }) => new Option(turns[0].question.slice(0, 60), id));
+  byId("chats").replaceChildren(new Option("This new chat", ""), ...options);
+  byId("chats").value = chat.turns.length ? chat.id : "";
+}
+
+function open(opened) {
+  running?.abort();
+  chat = opened;
+  byId("system").value = chat.system;
+  log.replaceChildren(hint);
+  for (const turn of chat.turns) new TurnView(log, turn);
+  log.scrollTop = log.scrollHeight;
+  listChats();
+}
+
+function startAfresh() {
+  showError(null);
+  open(newChat(byId("system").value));
 }
 
 async function showModel() {
@@ -143,18 +136,32 @@ input.addEventListener("keydown", (event) => {
   if (!running) byId("compose").requestSubmit();
 });
 
-byId("clear").addEventListener("click", () => {
-  running?.abort();
-  messages = [];
-  log.replaceChildren(byId("hint"));
-  showError(null);
+byId("clear").addEventListener("click", startAfresh);
+
+byId("chats").addEventListener("change", ({ target }) => {
+  const chosen = keptChats().find(({ id }) => id === target.value);
+  if (chosen) open(chosen);
+  else startAfresh();
+});
+
+byId("delete").addEventListener("click", () => {
+  chat.isDeleted = true; // or an answer under way would bring it back
+  forget(chat);
+  startAfresh();
+});
+
+byId("system").addEventListener("input", ({ target }) => {
+  chat.system = target.value;
+  save(chat);
 });
 
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
   // A key is ASCII, and fetch would throw on a header that is not.
   sessionStorage.setItem("key", byId("key").value.trim().replace(/[^!-~]/g, "?"));
+  if (!running) open(chat);
   showModel();
 });
 
+open(keptChats()[0] ?? newChat(""));
 showModel();

@@ -1,0 +1,134 @@
+"""What one answer is asked to do: its prompt's tokens, and the rules that it must keep."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from edgespec.errors import UsageError
+from edgespec.runtime.settings import Settings
+from edgespec.sources import Source
+from edgespec.text.codec import PromptTooLong
+from edgespec.text.conversation import Conversation
+from edgespec.text.grammar import Grammar, GrammarFactory, grammar_part, schema_part
+from edgespec.text.guide import Guide, Rules
+from edgespec.text.markers import Markers, Stage
+from edgespec.text.reading import Reader, reader
+from edgespec.text.tool_calls import Functions
+from edgespec.text.tools import call_rule, functions_of
+
+_PROMPT_END_TOKENS = 32  # that may hold a thought's tag
+_ANY_PROSE = r"/ ?[^{\s](.|\n)*/"
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    settings: Settings
+    markers: Markers | None  # None for a raw prompt
+    stage: Stage
+    functions: Functions
+    rules: Rules | None  # None if it is free
+
+    def guide(self) -> Guide | None:
+        return Guide(self.rules, self.stage) if self.rules else None
+
+    def reader(self) -> Reader:
+        return reader(self.markers, self.stage, self.functions)
+
+
+class Requests:
+    """Makes a model's requests. All that can be refused is refused here, before any pass."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._codec = source, source.codec
+
+    def make(self, prompts: Iterable[Any], settings: Settings, context: int) -> list[Request]:
+        self.checked_tokens(list(settings.biases) or [0], None, "logit_bias's token ids")
+        encoded = [(prompt, self.encode(prompt, settings, context)) for prompt in prompts]
+        functions = functions_of(settings.tools, settings.tool_choice)
+        markers = None if settings.raw else self._codec.markers
+        rules = self._rules(settings, markers or Markers(), functions)
+        return [
+            Request(tokens, settings, markers, self._stage(p, tokens, settings), functions, rules)
+            for p, tokens in encoded
+        ]
+
+    def encode(self, prompt: Any, settings: Settings, context: int | None) -> list[int]:
+        is_chat = isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt[:1])
+        if settings.raw and not isinstance(prompt, str) and not is_chat:
+            return self.checked_tokens(prompt, context)
+        return self._codec.encode_prompt(
+            prompt,
+            raw=settings.raw,
+            tools=settings.tools,
+            context=context,
+            thinking=settings.thinking,
+            arguments=settings.template_arguments,
+            continues=settings.continue_final_message,
+            must_call=settings.tool_choice != "auto",
+        )
+
+    def checked_tokens(
+        self, token_ids: object, context: int | None, what: str = "token ids"
+    ) -> list[int]:
+        if not isinstance(token_ids, Iterable) or isinstance(token_ids, str | bytes):
+            raise UsageError(f"{what} must be a list of whole numbers")
+        tokens, vocabulary = list(token_ids), self._source.facts.vocabulary
+        if not tokens:
+            raise UsageError("the prompt is empty")
+        if context is not None and len(tokens) > context:
+            raise PromptTooLong(len(tokens), context)
+        for token in tokens:
+            if not isinstance(token, numbers.Integral) or not 0 <= int(token) < vocabulary:
+                raise UsageError(f"{what} run from 0 to {vocabulary - 1}; {token!r:.40} is none")
+        return [int(token) for token in tokens]
+
+    @cached_property
+    def _grammars(self) -> GrammarFactory:
+        return self._source.grammar_factory()
+
+    def _stage(self, prompt: Any, tokens: list[int], settings: Settings) -> Stage:
+        if settings.raw:
+            return "answer"
+        end = b"".join(map(self._codec.tokenizer.token_bytes, tokens[-_PROMPT_END_TOKENS:]))
+        begun = ""
+        if settings.continue_final_message:
+            begun = Conversation.checked(prompt[-1:]).messages[0]["content"]
+        return self._codec.markers.stage_after(end.decode(errors="replace"), begun)
+
+    def _rules(self, settings: Settings, markers: Markers, functions: Functions) -> Rules | None:
+        must_call, budget = settings.tool_choice != "auto", settings.thinking_budget
+        if settings.thinking is False and markers.thinks:  # not every template has a switch
+            budget = 0
+        answer, call = self._answer_and_call(settings, markers, functions)
+        if budget is None and not answer and not call:
+            return None
+        codec, vocabulary = self._codec, self._source.facts.vocabulary
+        stops = frozenset(codec.stop_tokens)
+        return Rules(markers, codec.tokenizer, vocabulary, stops, budget, answer, call, must_call)
+
+    def _answer_and_call(
+        self, settings: Settings, markers: Markers, functions: Functions
+    ) -> tuple[Grammar | None, Grammar | None]:
+        must_call = settings.tool_choice != "auto"
+        name = "json_schema" if settings.grammar is None else "grammar"
+        is_formed = not must_call and (settings.json_schema, settings.grammar) != (None, None)
+        is_strict = any(function.get("strict") for function in functions.values())
+        if not (is_formed or must_call or is_strict):
+            return None, None
+        grammars, parts = self._grammars, []
+        if is_formed and settings.grammar is not None:
+            parts.append(grammar_part(settings.grammar))
+        elif is_formed and settings.json_schema is not None:
+            parts.append(schema_part(settings.json_schema))
+        answer = grammars.compile(name, *parts) if parts else None
+        if not functions:
+            return answer, None
+        rule, name = call_rule(functions, markers, all_strict=must_call), "a tool's json_schema"
+        if markers.call[0]:
+            return answer, grammars.compile(name, {"lark_grammar": f"start: {rule}"})
+        # With no tags, a call is one of the forms that the answer may take.
+        other = "" if must_call else "@part1 | " if parts else f"{_ANY_PROSE} | "
+        return grammars.compile(name, {"lark_grammar": f"start: {other}{rule}"}, *parts), None
