@@ -57,7 +57,7 @@ def full_report(categories=CATEGORIES) -> Report:
             for n in (1, 2, 4, 8, 16, 32)
         ],
         [
-            TrimPoint(n, n == 16384, coverage, 60_000_000 + 324 * n, 0.004, 2.9, 2.5, speed)
+            TrimPoint(n, n == 16384, coverage, 60_000_000 + 324 * n, 0.004, 2.9, 2.5, speed, 2.6)
             for n, coverage, speed in (
                 (4096, 0.91, 42.0), (8192, 0.955, 44.0), (16384, 0.984, 45.0), (49152, 1.0, 43.0)
             )

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from assistants import write_assistant
 
 from edgespec.prompts.files import read_prompts
 
@@ -20,6 +21,7 @@ GUIDES = [
     "docs/run.md",
     "docs/speculation.md",
     "docs/python.md",
+    "docs/prompt-cache.md",
     "docs/export.md",
     "docs/llama-cpp.md",
     "docs/early-exit.md",
@@ -79,6 +81,15 @@ def test_examples_run(page, tiny_source, folder):
     assert steps
     for step in steps:
         run(folder, *step)
+
+
+@pytest.mark.slow
+def test_the_assistants_examples_run(tmp_path):
+    run(
+        tmp_path,
+        "-c",
+        examples("docs/assistants.md", "python", write_assistant(tmp_path / "model")),
+    )
 
 
 @pytest.mark.slow

@@ -32,7 +32,10 @@ class Request:
     rules: Rules | None  # None if it is free
 
     def guide(self) -> Guide | None:
-        return Guide(self.rules, self.stage) if self.rules else None
+        rules = self.rules
+        if rules and (self.stage != "answer" or rules.answer or rules.call):
+            return Guide(rules, self.stage)
+        return None
 
     def reader(self) -> Reader:
         return reader(self.markers, self.stage, self.functions)

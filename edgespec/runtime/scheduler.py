@@ -117,9 +117,7 @@ class Scheduler:
 
     def forget(self) -> None:
         """Answers that are under way run their tokens again, once their callers ask."""
-        for answer in list(self._answers):
-            self._evict(answer)
-        self.prompts.clear()
+        self._drop_sequences()
         self._speculation.reset()
 
     def close(self) -> None:
@@ -151,7 +149,7 @@ class Scheduler:
             finally:
                 if self.closed and self._free:
                     free = self._free.pop()
-                    self.forget()
+                    self._drop_sequences()
                     free()
 
     def _step_or_blame(self) -> bool:
@@ -167,6 +165,11 @@ class Scheduler:
             )
             self.forget()
             return True
+
+    def _drop_sequences(self) -> None:
+        for answer in list(self._answers):
+            self._evict(answer)
+        self.prompts.clear()
 
     def _live(self) -> list[Answer]:
         return [answer for answer in list(self._answers) if answer.sequence]

@@ -62,6 +62,7 @@ def test_bench_needs_no_prompts_and_its_figures_agree(drafted_bundle, tmp_path):
     assert fast["speedup"] == pytest.approx(fast["tokens_per_second"] / plain["tokens_per_second"])
     assert fast["peak_memory_bytes"] > report["workload"]["target_bytes"]
     assert [cost["rows"] for cost in report["pass_costs"]] == [1, 2, 4, 8, 12, 16]
+    assert all(point["headless_mbsu"] >= point["mbsu"] > 0 for point in report["trimming"])
     coverages = [point["coverage"] for point in report["trimming"]]
     assert coverages == sorted(coverages)
     assert coverages[0] < coverages[-1] == 1

@@ -126,6 +126,7 @@ class TrimPoint:
     tokens_a_pass: float
     mbsu: float
     tokens_per_second: float
+    headless_mbsu: float  # had the head cost nothing. At the whole head, the ceiling of trimming
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a pass costs: by its rows, ours and the peers' in turn, and by the draft's head."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from time import perf_counter
@@ -87,6 +88,11 @@ def sweep_head_sizes(
         [[piece for token in text for piece in draft.pieces(token)] for text in texts]
         for texts in ([case.prompt for case in cases], answers)
     )
+
+    def headless(trial: Trial) -> Trial:
+        passes = trial.stats.draft_passes if trial.stats else 0
+        return replace(trial, draft_bytes=passes * stored.facts.body_bytes)
+
     return [
         TrimPoint(
             rows=size,
@@ -97,6 +103,9 @@ def sweep_head_sizes(
             tokens_a_pass=tokens_a_pass(trials[size]),
             mbsu=mbsu(trials[size], runner.model.source.facts.pass_bytes()),
             tokens_per_second=decoding_speed(trials[size]),
+            headless_mbsu=mbsu(
+                list(map(headless, trials[size])), runner.model.source.facts.pass_bytes()
+            ),
         )
         for size in sizes
     ]

@@ -231,22 +231,21 @@ def _share(share: float | None) -> str:
 
 
 def trimming_table(report: Report) -> Table:
-    return Table(
-        "Trimming the draft's head",
-        ["Head rows", "Coverage", "Draft bytes", "Draft pass", "Tokens a pass", "MBSU", "Tokens/s"],
-        [
-            [
-                f"{point.rows:,}{' (chosen)' if point.chosen else ''}",
-                percent(point.coverage),
-                size(point.draft_bytes),
-                duration(point.draft_pass_seconds),
-                number(point.tokens_a_pass),
-                times(point.mbsu),
-                number(point.tokens_per_second),
-            ]
-            for point in sorted(report.trimming, key=lambda point: point.rows)
-        ],
-    )
+    points, rows = sorted(report.trimming, key=lambda point: point.rows), []
+
+    def gain(mbsu: float) -> str:
+        return f"{mbsu / points[-1].mbsu - 1:+.1%}" if points[-1].mbsu else ""
+
+    for point in points:
+        name = f"{point.rows:,}{' (chosen)' if point.chosen else ''}"
+        cost = [size(point.draft_bytes), duration(point.draft_pass_seconds)]
+        speed = [times(point.mbsu), gain(point.mbsu), number(point.tokens_per_second)]
+        rows.append([name, percent(point.coverage), *cost, number(point.tokens_a_pass), *speed])
+    if points:
+        ceiling = points[-1].headless_mbsu
+        rows.append(["Ceiling", "", "", "", "", times(ceiling), gain(ceiling), ""])
+    headings = ["Head rows", "Coverage", "Draft bytes", "Draft pass", "Tokens a pass", "MBSU"]
+    return Table("Trimming the draft's head", [*headings, "Gain", "Tokens/s"], rows)
 
 
 def peer_facts(report: Report) -> Facts:
