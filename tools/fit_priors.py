@@ -1,8 +1,11 @@
 """Fits the starting weights of edgespec/runtime/speculate/acceptance.py, and rewrites priors.json.
 
-    python tools/fit_priors.py BUNDLE PROMPTS
+    python tools/fit_priors.py BUNDLE PROMPTS [VIEW...]
 
-The bundle needs a draft. The prompts must be neither those that it was calibrated on, whose
+The bundle needs a draft. One with other tokens gives the view "respelt", and one with the same
+"drafted". Both give "free". With views named, only those are rewritten.
+
+The prompts must be neither those that it was calibrated on, whose
 answers its tables know, nor any that will be used to measure speed.
 """
 
@@ -66,10 +69,12 @@ def fit(choices: list[Choice]) -> dict[str, list[float]]:
     return dict(zip(kinds, weights.reshape(-1, 2).round(2).tolist(), strict=True))
 
 
-def write_priors(choices: dict[str, list[Choice]]) -> None:
-    lines = [f"  {json.dumps(name)}: {json.dumps(fit(choices[name]))}" for name in sorted(choices)]
+def write_priors(choices: dict[str, list[Choice]], views: Sequence[str]) -> None:
+    wanted = [name for name in choices if not views or name.partition(", ")[2] in views]
+    priors = json.loads(PRIORS.read_text()) | {name: fit(choices[name]) for name in wanted}
+    lines = [f"  {json.dumps(name)}: {json.dumps(priors[name])}" for name in sorted(priors)]
     PRIORS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    write_priors(record_choices(sys.argv[1], Path(sys.argv[2])))
+    write_priors(record_choices(sys.argv[1], Path(sys.argv[2])), sys.argv[3:])

@@ -56,10 +56,8 @@ def in_turns(servers, rounds):
             totals[name].update(seconds=seconds, read=read, written=written)
             print(f"{number + 1} {name}: {seconds:.1f} s, read {read}, wrote {written}", flush=True)
     for name, total in totals.items():
-        speed = f"{total['written'] / total['seconds']:.1f} tokens a second"
-        print(
-            f"{name}: {total['seconds']:.1f} s, read {total['read']}, wrote {total['written']}, {speed}"
-        )
+        seconds, read, written = total["seconds"], total["read"], total["written"]
+        print(f"{name}: {seconds:.1f} s, read {read}, wrote {written}, {written / seconds:.1f}/s")
 
 
 def loop(*servers):
@@ -108,7 +106,7 @@ def folder(source):
     for loading, seconds, result in runs:
         print(
             f"loaded in {loading:.2f} s, first token in {seconds:.2f} s, "
-            f"{result.stats.cached_tokens} cached, same answer: {result.tokens == runs[0][2].tokens}"
+            f"{result.stats.cached_tokens} cached, same: {result.tokens == runs[0][2].tokens}"
         )
 
 

@@ -7,6 +7,7 @@ python tools/speculation_gain.py MODEL BACKEND PROMPTS COUNT
 
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import product
 from statistics import geometric_mean
 
@@ -18,14 +19,16 @@ TURN_TOKENS = 4
 MAX_TOKENS = 128
 
 
-def answer_in_turns(models: dict[str, edgespec.Model], prompt: Prompt) -> list[edgespec.Result]:
-    streams = {}
-    for speculate, model in models.items():
+def answer_in_turns(
+    methods: Iterable[tuple[edgespec.Model, str]], prompt: Prompt, **settings: object
+) -> list[edgespec.Result]:
+    """A method is a copy of the model, and its drafters."""
+    streams, settings = {}, {"max_tokens": MAX_TOKENS} | settings
+    for number, (model, speculate) in enumerate(methods):
         model.reset()
-        streams[speculate] = model.stream(
-            prompt.messages or prompt.text or "", max_tokens=MAX_TOKENS, speculate=speculate
-        )
-    written, results = dict.fromkeys(models, 0), {}
+        asked = prompt.messages or prompt.text or ""
+        streams[number] = model.stream(asked, speculate=speculate, **settings)
+    written, results = dict.fromkeys(streams, 0), {}
     while streams:
         behind = min(streams, key=written.__getitem__)
         turn_end = written[behind] + TURN_TOKENS
@@ -36,7 +39,7 @@ def answer_in_turns(models: dict[str, edgespec.Model], prompt: Prompt) -> list[e
             if chunk.result:
                 results[behind] = chunk.result
                 del streams[behind]
-    return [results[speculate] for speculate in models]
+    return [results[number] for number in written]
 
 
 def speed(results: list[edgespec.Result]) -> float:
@@ -48,7 +51,7 @@ def main(source: str, backend: str, path: str, count: str) -> None:
     one, other = (edgespec.load(source, backend=backend) for _ in range(2))
     # The copies swap roles, since one may lie better in memory.
     named = "draft,suffix,recycle" if one.speculation.draft else "suffix,recycle"
-    roles = [{"off": one, named: other}, {"off": other, named: one}]
+    roles = [[(one, "off"), (other, named)], [(other, "off"), (one, named)]]
     for prompt, models in product(builtin_prompts("benchmark")[:2], roles):
         answer_in_turns(models, prompt)  # the planner learns what a pass costs
     plain, default, changed = defaultdict(list), defaultdict(list), 0

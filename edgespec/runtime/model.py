@@ -43,7 +43,7 @@ from edgespec.runtime.request import Requests
 from edgespec.runtime.results import Chunk, Result
 from edgespec.runtime.scheduler import Scheduler
 from edgespec.runtime.settings import Settings
-from edgespec.runtime.speculate.common import common_tables
+from edgespec.runtime.speculate.common import drafting_tables
 from edgespec.runtime.speculate.drafters.choosing import model_drafter
 from edgespec.runtime.speculate.kept_tables import KeptTables
 from edgespec.runtime.speculate.speculation import Speculation
@@ -91,7 +91,7 @@ class Model:
             for file in files:
                 closing.callback(file.close)
             kept = None if keep_tables is None else KeptTables(keep_tables, source)
-            drafter, tables = None, source.tables or common_tables(source)
+            drafter, tables = None, drafting_tables(source)
             self.target = hardware.open(source, context, kv)
             closing.callback(self.target.close)
             if self.draft_source:

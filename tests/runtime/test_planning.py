@@ -107,7 +107,7 @@ def test_costs_grow_with_the_context():
 
 @pytest.mark.parametrize("hit_rate", [0.1, 0.85])
 def test_acceptance_approach_a_drafters_real_hit_rate(hit_rate):
-    acceptance, luck = Acceptance(sampled=False, drafted=False), random.Random(1)
+    acceptance, luck = Acceptance(sampled=False, view="free"), random.Random(1)
     evidence, estimates = [("suffix 3", [7], [0.5])], []
     before = acceptance.estimate(evidence)
     for _ in range(400):
@@ -158,7 +158,7 @@ def test_the_planner_follows_its_clock_and_nothing_else(tiny, monkeypatch):
 def test_tables_alone_are_trusted_as_far_as_their_streak_goes():
     sure = SimpleNamespace(propose=lambda *_: [[("suffix 8", [7], [9.0])]])
     weights, sampler = (
-        Acceptance(sampled=False, drafted=False),
+        Acceptance(sampled=False, view="free"),
         SimpleNamespace(grammar=None, noise=None),
     )
     ranker, trust = Ranker([sure], weights, weights, sampler, (), alone=True), []

@@ -15,6 +15,7 @@ from edgespec.runtime.speculate.drafters.contract import Drafter
 from edgespec.runtime.speculate.tree import Features, Node
 
 BASE = "base"  # the kind whose bias every candidate gets
+VIEWS = ("free", "drafted", "respelt")  # none; in the target's tokens; in others, and so less sure
 _UNKNOWN_KIND = (1.0, 3.0)
 _LEARNING_RATE = 0.06
 _MAX_SCORE = 30.0
@@ -33,10 +34,10 @@ class _Weights(dict[str, list[float]]):
 
 
 class Acceptance:
-    """The weights for one situation: greedy or sampled, with or without the draft model's view."""
+    """The weights for one situation: greedy or sampled, and with which view of a draft model's."""
 
-    def __init__(self, *, sampled: bool, drafted: bool) -> None:
-        self.name = f"{'sampled' if sampled else 'greedy'}, {'drafted' if drafted else 'free'}"
+    def __init__(self, *, sampled: bool, view: str) -> None:
+        self.name = f"{'sampled' if sampled else 'greedy'}, {view}"
         self.reset()
 
     def reset(self) -> None:

@@ -1,4 +1,4 @@
-"""Drafting tables for a model that no export has calibrated: what other models tend to write.
+"""Drafting tables that every model starts from: what other models tend to write.
 
 They are kept by each token's text, and so serve any tokenizer. `tools/common_tables.py` makes them.
 """
@@ -18,6 +18,19 @@ from edgespec.text.contract import Tokenizer
 NAME = "common.npz"
 LOGPROB_STEP = 1 / 8
 _ABSENT = -2  # a key's padding is -1
+
+
+def drafting_tables(source: Source) -> Tables:
+    """An export sees a few thousand tokens, too few to do without the common tables."""
+    own, common = source.tables, common_tables(source)
+    if own is None or own.successors.shape[1] != common.successors.shape[1]:
+        return own or common
+    return Tables(  # of two rows with one key, the later counts
+        own.ranking,
+        np.concatenate([common.keys, own.keys]),
+        np.concatenate([common.successors, own.successors]),
+        np.concatenate([common.logprobs, own.logprobs]),
+    )
 
 
 def common_tables(source: Source) -> Tables:

@@ -10,7 +10,7 @@ from edgespec.runtime.early_exit import Depths
 from edgespec.runtime.sampling import Sampler
 from edgespec.runtime.sequence import CachedSequence
 from edgespec.runtime.settings import Settings
-from edgespec.runtime.speculate.acceptance import Acceptance, Ranker
+from edgespec.runtime.speculate.acceptance import VIEWS, Acceptance, Ranker
 from edgespec.runtime.speculate.costs import costs_of
 from edgespec.runtime.speculate.drafters.contract import Drafter
 from edgespec.runtime.speculate.drafters.model_drafter import ModelDrafter
@@ -46,9 +46,9 @@ class Speculation:
         self.offer_self(depths)
         self.costs = costs_of(target)
         self._acceptance = {
-            (sampled, drafted): Acceptance(sampled=sampled, drafted=drafted)
+            (sampled, view): Acceptance(sampled=sampled, view=view)
             for sampled in (False, True)
-            for drafted in (False, True)
+            for view in VIEWS
         }
 
     def offer_self(self, depths: Depths | None) -> None:
@@ -85,7 +85,8 @@ class Speculation:
             sequence.drafters[name].begin(history, 0 if sequence.is_restored else known)
         sequence.is_restored = False
         drafters: list[Drafter] = [sequence.drafters[name] for name in names]
-        free, drafted = (self._acceptance[sampler.noise is not None, d] for d in (False, True))
+        view = next((drafter.view for drafter in drafters if drafter.budget), Drafter.view)
+        free, drafted = (self._acceptance[sampler.noise is not None, v] for v in ("free", view))
         tables = [drafter for drafter in drafters if not drafter.budget]
         return Planner(
             self.target,

@@ -30,6 +30,7 @@ class Drafter:
 
     # Of one whose passes cost time, and which is asked only where that pays.
     budget: DraftBudget | None = None
+    view = "drafted"  # of one with a budget: the starting weights for the nodes that it has seen
     passes = 1  # that its last proposal took
 
     def for_sequence(self, target: CachedSequence) -> "Drafter":

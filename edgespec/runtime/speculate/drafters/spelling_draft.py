@@ -41,6 +41,8 @@ class Openings:
 
 
 class SpellingDraft(DraftModel):
+    view = "respelt"
+
     def __init__(
         self,
         backend: Backend,
