@@ -9,26 +9,27 @@ import json
 import os
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from unittest.mock import patch
 
-TASK = "Find the city where Ada lives, and then tell me the temperature there."
+TASK = "What is the temperature in Oslo, and what time is it in Tokyo?"
 MOST_STEPS = 6
 called = []
 
 
-def find_city(person: str) -> str:
-    """Find the city where a person lives."""
-    called.append(("find_city", person))
-    return "Tromso"
+def get_temperature(city: str) -> str:
+    """Get the current temperature in a city."""
+    called.append(("get_temperature", city))
+    return f"It is {17 if 'Oslo' in city else 25} degrees in {city}."
 
 
-def read_temperature(city: str) -> str:
-    """Read the temperature in a city."""
-    called.append(("read_temperature", city))
-    return "17 degrees"
+def get_time(city: str) -> str:
+    """Get the current time in a city."""
+    called.append(("get_time", city))
+    return f"It is {'9:41' if 'Tokyo' in city else '1:41'} in {city}."
 
 
-TOOLS = {tool.__name__: tool for tool in (find_city, read_temperature)}
+TOOLS = {tool.__name__: tool for tool in (get_temperature, get_time)}
 
 
 def definitions(schema_key="parameters"):
@@ -158,8 +159,9 @@ def main(url, *clients):
     for client in clients or CLIENTS:
         for stream in (False, True):
             started = time.monotonic()
-            answer, calls = attempt(url, client, stream)
-            is_right = "17" in (answer or "") and {name for name, _ in calls} == set(TOOLS)
+            with ProcessPoolExecutor(1) as fresh:  # some clients keep to their first event loop
+                answer, calls = fresh.submit(attempt, url, client, stream).result()
+            is_right = all(fact in (answer or "") for fact in ("17", "9:41"))
             outcome = f"{'done' if is_right else 'FAILED'} in {time.monotonic() - started:.0f} s"
             print(
                 client, "streamed" if stream else "whole", outcome, calls, repr(answer), flush=True

@@ -1,17 +1,18 @@
 """What one answer is asked to do: its prompt's tokens, and the rules that it must keep."""
 
+import contextlib
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from edgespec.errors import UsageError
+from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.settings import Settings
 from edgespec.sources import Source
 from edgespec.text.codec import PromptTooLong
 from edgespec.text.conversation import Conversation
-from edgespec.text.grammar import Grammar, GrammarFactory, grammar_part, schema_part
+from edgespec.text.grammar import Grammar, GrammarFactory, Part, grammar_part, schema_part
 from edgespec.text.guide import Guide, Rules
 from edgespec.text.markers import Markers, Stage
 from edgespec.text.reading import Reader, reader
@@ -105,8 +106,14 @@ class Requests:
         must_call, budget = settings.tool_choice != "auto", settings.thinking_budget
         if settings.thinking is False and markers.thinks:  # not every template has a switch
             budget = 0
-        answer, call = self._answer_and_call(settings, markers, functions)
-        if budget is None and not answer and not call:
+        call = None
+        if functions and markers.writes_json and not must_call:
+            # Small models make up arguments. Where its schemas allow, every call is held to them.
+            with contextlib.suppress(EdgespecError, ImportError):  # llguidance is an extra
+                call = self._call(call_rule(functions, markers, all_strict=True))
+        answer, strict_call = self._answer_and_call(settings, markers, {} if call else functions)
+        call = call or strict_call
+        if budget is None and not answer and not call and not (functions and markers.thinks):
             return None
         codec, vocabulary = self._codec, self._source.facts.vocabulary
         stops = frozenset(codec.stop_tokens)
@@ -129,9 +136,13 @@ class Requests:
         answer = grammars.compile(name, *parts) if parts else None
         if not functions:
             return answer, None
-        rule, name = call_rule(functions, markers, all_strict=must_call), "a tool's json_schema"
+        rule = call_rule(functions, markers, all_strict=must_call)
         if markers.call[0]:
-            return answer, grammars.compile(name, {"lark_grammar": f"start: {rule}"})
+            return answer, self._call(rule)
         # With no tags, a call is one of the forms that the answer may take.
         other = "" if must_call else "@part1 | " if parts else f"{_ANY_PROSE} | "
-        return grammars.compile(name, {"lark_grammar": f"start: {other}{rule}"}, *parts), None
+        return self._call(other + rule, *parts), None
+
+    def _call(self, rule: str, *parts: Part) -> Grammar:
+        start = {"lark_grammar": f"start: {rule}"}
+        return self._grammars.compile("a tool's json_schema", start, *parts)

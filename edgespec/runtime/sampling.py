@@ -79,6 +79,8 @@ class Sampler:
             raise EdgespecError("the model's output is not finite; `edgespec inspect` checks it")
         if self.noise:
             token = self._sample(logits, float(logits[token]), self.noise)
+        if self.guide:
+            token = self.guide.in_place_of(token)
         self.advance(token)
         return token
 

@@ -98,7 +98,10 @@ class ChatFormat:
         Calls that would so be lost join their message's text, and a system message opens the next
         user message. Other messages are refused.
         """
-        messages = list(map(self._with_calls_shown, conversation.messages))
+        messages = list(map(self._with_tools_shown, conversation.messages))
+        if conversation.tools and self.markers.thinks and self._hides_results:
+            conversation = self._past_thoughts(conversation, messages)
+            messages = conversation.messages
         lost, kept, carried = self._left_out(replace(conversation, messages=messages)), [], ""
         for index, message in enumerate(messages):
             if index in lost and message["role"] == "system":
@@ -136,12 +139,41 @@ class ChatFormat:
         with_call, without = (self._sample(each, [_TOOL]) for each in turns)
         return with_call != without
 
-    def _with_calls_shown(self, message: dict[str, Any]) -> dict[str, Any]:
+    @cached_property
+    def _hides_results(self) -> bool:
+        """Whether a tool's result looks just like the user's words, as under SmolLM3's template."""
+        results: Objects = [_RESULT, {"role": "user", "content": _RESULT["content"]}]
+        one, other = (self._sample([*_TURNS[:2], each], [_TOOL]) for each in results)
+        return one == other != ""
+
+    def _with_tools_shown(self, message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] == "tool" and self.markers.writes_json and self._hides_results:
+            # Unmarked, the model mostly calls again. These tags belong with those of its calls.
+            is_marked = (content := message["content"]).lstrip().startswith("<tool_response>")
+            marked = content if is_marked else f"<tool_response>\n{content}\n</tool_response>"
+            return message | {"content": marked}
         if "tool_calls" not in message or self._shows_calls:
             return message
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         parts = message["content"], written_calls(message["tool_calls"], self.markers)
         return rest | {"content": "\n".join(filter(None, parts))}
+
+    def _past_thoughts(self, asked: Conversation, shown: Objects) -> Conversation:
+        """Where it thinks about a tool's result, SmolLM3 calls again or ends with no answer.
+
+        So its turns among tools get empty thoughts, unless the caller has chosen.
+        """
+        (opener, closer), messages = self.markers.thought, list(shown)
+        if asked.continues or asked.render(self._template).rstrip().endswith(closer):
+            return replace(asked, messages=messages)
+        empty = f"{opener}\n\n{closer}\n"
+        for index, message in enumerate(shown):
+            if "tool_calls" in asked.messages[index] and opener not in message["content"]:
+                messages[index] = message | {"content": empty + message["content"]}
+        if shown[-1]["role"] != "tool" or "enable_thinking" in asked.arguments:
+            return replace(asked, messages=messages)
+        begun = {"role": "assistant", "content": empty}
+        return replace(asked, messages=[*messages, begun], continues=True)
 
     def _left_out(self, conversation: Conversation) -> set[int]:
         messages = conversation.messages

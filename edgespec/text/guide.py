@@ -55,6 +55,10 @@ class Rules:
     def unending(self) -> NDArray[np.bool_]:
         return np.isin(np.arange(self.vocabulary), list(self.stop_tokens), invert=True)
 
+    @cached_property
+    def closer(self) -> Sequence[int]:
+        return self.route(self.markers.thought[1], Phase.AFTER_THOUGHT)[0]
+
     def route(self, text: str, phase: Phase) -> Route:
         return [t for t in self.tokenizer.encode(text, False) if t < self.vocabulary], phase
 
@@ -80,10 +84,16 @@ class Guide:
         """[vocabulary], or None for all."""
         rules = self._rules
         if not self._routes and not self._grammar:
-            return rules.unending if rules.is_bound else None
+            return rules.unending if rules.is_bound and len(rules.closer) > 1 else None
         mask = self._grammar.allowed() if self._grammar else np.zeros(rules.vocabulary, np.bool_)
         mask[[tokens[0] for tokens, _ in self._routes]] = True
         return mask
+
+    def in_place_of(self, token: int) -> int:
+        """A model that ended inside its thought would give no answer. It ends the thought."""
+        rules = self._rules
+        is_early = self._phase is Phase.THOUGHT and token in rules.stop_tokens
+        return rules.closer[0] if is_early and len(rules.closer) == 1 else token
 
     def advance(self, token: int) -> None:
         routes = [(tokens[1:], phase) for tokens, phase in self._routes if tokens[0] == token]

@@ -1,5 +1,6 @@
 """The tags that a model puts round its thoughts and its tool calls."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
@@ -37,6 +38,7 @@ class Markers:
     thought: tuple[str, str] = ("<think>", "</think>")
     thinks: bool = False  # whether the model is known to
     call: tuple[str, str] = ("", "")  # with none, a call is a whole answer of bare JSON
+    writes_json: bool = False  # between those tags, and not XML or Python
     # Only in harmony: what follows a thought, and what then opens a call or the answer.
     next_message: str = ""
     call_header: str = ""
@@ -56,7 +58,8 @@ class Markers:
         thought, call = known(THOUGHT_TAGS), known(CALL_TAGS)
         if call is None or call[0] == "<|python_tag|>":  # Llama 3 seldom writes it
             call = cls.call
-        return cls(thought or cls.thought, thought is not None, call)
+        writes_json = call[0] == "<tool_call>" and not re.search("<function=|<arg_key>", template)
+        return cls(thought or cls.thought, thought is not None, call, writes_json)
 
     @property
     def is_harmony(self) -> bool:

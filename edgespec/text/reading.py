@@ -71,8 +71,16 @@ class _TagReader:
         self._parts.reasoning += thought if self._has_reasoning else thought.lstrip()
         self._has_reasoning |= bool(thought)
         if closer:
-            self._state, self._trims = self._prose, True
+            self._state, self._trims = self._after_thought, True
         return bool(closer)
+
+    def _after_thought(self) -> bool:
+        """A model whose thought was closed for it may close it once more."""
+        opening = self._held.lstrip()
+        if self._closer.startswith(opening) and not self._last:
+            return False
+        self._held, self._state = opening.removeprefix(self._closer), self._prose
+        return True
 
     def _prose(self) -> bool:
         held = self._held

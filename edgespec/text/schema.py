@@ -35,7 +35,7 @@ _NOTHING: tuple[Any, ...] = (False, {"enum": []})
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 
-def checked_schema(schema: Mapping[str, Any] | str) -> Schema:
+def checked_schema(schema: Mapping[str, Any] | str, *, any_escape: bool = False) -> Schema:
     """As llguidance is to take it. The schema is a dictionary or its JSON text."""
     root = _parsed(schema)
     nodes = _counted(subschemas(root))
@@ -70,7 +70,9 @@ def checked_schema(schema: Mapping[str, Any] | str) -> Schema:
     # One fixed layout: a small model cannot lose itself in whitespace, and all that lies between
     # two values is forced. It replaces the schema's own options, which can switch checks off.
     layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    if not re.search(r"(?<!\\)\\u00[01]", json.dumps(spelt)):
+    if any_escape:
+        layout["json_allow_general_unicode_escapes"] = True
+    elif not re.search(r"(?<!\\)\\u00[01]", json.dumps(spelt)):
         layout["json_allowed_escapes"] = 'nrbtf\\"'  # with \u, a key could be spelt a second time
     return root | {"x-guidance": layout}
 

@@ -9,6 +9,8 @@ from edgespec.text.markers import MESSAGE, Markers
 from edgespec.text.schema import checked_schema
 from edgespec.text.tool_calls import Functions
 
+_JOINING = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties")
+
 
 def functions_of(tools: Sequence[Mapping[str, Any]] | None, choice: str = "auto") -> Functions:
     """By name. A tool is OpenAI's form, or the function's part of that alone."""
@@ -29,9 +31,7 @@ def functions_of(tools: Sequence[Mapping[str, Any]] | None, choice: str = "auto"
 def call_rule(functions: Functions, markers: Markers, *, all_strict: bool) -> str:
     """In Lark: what stands between a call's tags. It is JSON, whatever form the model prefers."""
     schemas = {
-        name: {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
-        if all_strict or function.get("strict")
-        else {"type": "object"}
+        name: _closed(function) if all_strict or function.get("strict") else {"type": "object"}
         for name, function in functions.items()
     }
     if markers.is_harmony:
@@ -44,7 +44,22 @@ def call_rule(functions: Functions, markers: Markers, *, all_strict: bool) -> st
 
 
 def json_rule(schema: Mapping[str, Any] | str) -> str:
-    return f"%json {json.dumps(checked_schema(schema))}"
+    """Models learnt their calls from JSON that spells other alphabets with escapes."""
+    return f"%json {json.dumps(checked_schema(schema, any_escape=True))}"
+
+
+def _closed(function: Mapping[str, Any]) -> dict[str, Any]:
+    """A function that lists its arguments would fail on any other."""
+    parameters = function.get("parameters") or {"properties": {}}
+    listed, required = parameters.get("properties"), parameters.get("required", [])
+    if (
+        isinstance(listed, Mapping)
+        and isinstance(required, list)
+        and listed.keys() >= set(map(str, required))
+        and parameters.keys().isdisjoint(_JOINING)
+    ):
+        return {"type": "object", "additionalProperties": False, **parameters}
+    return {"type": "object", **parameters}
 
 
 def _call_schema(schemas: Mapping[str, Any]) -> dict[str, Any]:

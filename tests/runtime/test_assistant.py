@@ -94,9 +94,10 @@ def test_a_thought_is_free_under_a_schema_or_a_forced_call(model, monkeypatch):
 
 
 @ALL_STYLES
-def test_only_a_strict_tool_is_held_to_its_schema(model, monkeypatch):
+def test_a_strict_tool_is_held_to_its_schema(model, monkeypatch):
     speak(monkeypatch, model, words(model, "Hm.", colour="mauve"))
-    assert arguments_of(model.generate("a", tools=[WAIT, PAINT])) == [{"colour": "mauve"}]
+    loose = arguments_of(model.generate("a", tools=[WAIT, PAINT])) == [{"colour": "mauve"}]
+    assert loose != model.codec.markers.writes_json
     jsonschema.validate(*arguments_of(model.generate("a", tools=[WAIT, STRICT])), COLOUR)
     speak(monkeypatch, model, words(model, "Hm.", "No need."))
     assert model.generate("a", tools=[STRICT]).answer == "No need."
@@ -111,8 +112,28 @@ def test_with_tools_a_schema_binds_only_the_final_text(model, monkeypatch):
     assert model.generate("a", **asked).answer == "22"
 
 
+def test_calls_get_no_made_up_arguments_where_their_schemas_can_be_enforced(model, monkeypatch):
+    speak(monkeypatch, model, call("paint", colour="red", coats=2))
+    for extra, coats in (({}, {}), ({"uniqueItems": True}, {"coats": 2})):
+        parameters = {"properties": {"colour": {"type": ["string", "array"], **extra}}}
+        result = model.generate(
+            "a", tools=[{"function": {"name": "paint", "parameters": parameters}}]
+        )
+        assert arguments_of(result)[0].keys() == {"colour", *coats}
+
+
+def test_with_tools_an_answer_does_not_end_inside_its_thought(model, monkeypatch):
+    speak(monkeypatch, model, "<think>It is red.")
+    assert model.generate("a", tools=[WAIT]).text == "<think>It is red.</think>"
+    assert model.generate("a").text == "<think>It is red."
+
+
 def test_an_earlier_call_is_in_the_prompt_as_the_model_wrote_it(model, monkeypatch):
-    prompts = speak(monkeypatch, model, text := f"Sure.\n{call('paint', colour='red')}")
+    prompts = speak(
+        monkeypatch,
+        model,
+        text := f"Sure.\n{call('paint', colour='red')}",
+    )
     messages = [{"role": "user", "content": "Paint it."}]
     first = model.generate(messages, tools=[PAINT])
     messages += [{"role": "assistant", "content": first.answer, "tool_calls": first.tool_calls}]
@@ -122,6 +143,32 @@ def test_an_earlier_call_is_in_the_prompt_as_the_model_wrote_it(model, monkeypat
 
     first.tool_calls[0]["function"]["arguments"] = '{"colour": "r'
     assert model.generate([*messages, {"role": "tool", "content": "?"}], tools=[PAINT]).tool_calls
+
+
+@pytest.mark.parametrize("result", ["17", "<tool_response>\n17\n</tool_response>"])
+def test_a_result_is_marked_once_where_it_would_pass_for_the_users_words(tmp_path, model, result):
+    messages = [{"role": "user", "content": "a"}, {"role": "tool", "content": result}]
+    assert model.detokenize(model.tokenize(messages)).count("<tool_response>") == (result != "17")
+    folder = write_assistant(tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        TAGGED.replace("m.role", "m.role|replace('tool', 'user')")
+    )
+    with edgespec.load(folder) as hiding:
+        assert "user\n<tool_response>\n17\n</tool_response>a" in hiding.detokenize(
+            hiding.tokenize(messages)
+        )
+
+
+def test_such_a_model_thinks_about_a_result_only_when_told_to(tmp_path):
+    folder = write_assistant(tmp_path / "model")
+    template = TAGGED.replace("m.role", "m.role|replace('tool', 'user')")
+    (folder / "chat_template.jinja").write_text(template)
+    called = {"role": "assistant", "tool_calls": [WAIT]}
+    messages = [{"role": "user", "content": "a"}, called, {"role": "tool", "content": "b"}]
+    with edgespec.load(folder) as model:
+        texts = [model.tokenize(messages, tools=[WAIT], thinking=t) for t in (None, True, False)]
+        assert [model.detokenize(text).count("</think>") for text in texts] == [2, 1, 1]
+        assert model.detokenize(texts[0]).endswith("assistant\n<think>\n\n</think>\n")
 
 
 def test_a_forced_call_needs_no_tools_in_the_template(tiny):

@@ -18,7 +18,10 @@ import edgespec
 
 AGENTS = runpy.run_path(str(Path(__file__).parents[2] / "tools/agent_clients.py"))
 HI = [{"role": "user", "content": "Hi"}]
-CLOCK, LAMP = ({"type": "function", "function": {"name": name}} for name in ("clock", "lamp"))
+ANY = {"type": "object"}
+CLOCK, LAMP = (
+    {"type": "function", "function": {"name": n, "parameters": ANY}} for n in ("clock", "lamp")
+)
 FULL = f"<think>Hm.</think>\nOne moment.\n{call('clock')}\n{call('clock', zone='é')}"
 
 
@@ -56,15 +59,15 @@ def chat(client, **fields):
 def test_agent_frameworks_finish_a_task_with_two_tools(hosted, model, monkeypatch, name, stream):
     def reply(prompt):
         thought = "" if prompt.endswith("</think>") else "<think>A <tool_call> may help.</think>\n"
-        first, second = call("find_city", person="Ada"), call("read_temperature", city="Tromso")
-        if second in prompt and "17 degrees" in prompt:
+        first, second = call("get_temperature", city="Oslo"), call("get_time", city="Tokyo")
+        if second in prompt and "9:41" in prompt:
             return thought + "It is 17."
-        return thought + (second if first in prompt and "Tromso" in prompt else first)
+        return thought + (second if first in prompt and "17 degrees" in prompt else first)
 
     speak(monkeypatch, model, reply)
     monkeypatch.setattr("agents.models.openai_provider._http_client", None)  # it is of one loop
     answer, calls = AGENTS["attempt"](hosted.url, name, stream)
-    assert (answer, calls) == ("It is 17.", [("find_city", "Ada"), ("read_temperature", "Tromso")])
+    assert (answer, calls) == ("It is 17.", [("get_temperature", "Oslo"), ("get_time", "Tokyo")])
 
 
 @pytest.mark.parametrize(("parallel", "count"), [(True, 2), (False, 1)])
@@ -180,7 +183,11 @@ def test_a_burst_queues_and_each_answer_is_as_it_is_alone(client):
 
 def test_every_event_of_a_response_is_valid(client, model, monkeypatch):
     speak(monkeypatch, model, FULL)
-    asked = {"model": "any", "input": "Hi", "tools": [{"type": "function", "name": "clock"}]}
+    asked = {
+        "model": "any",
+        "input": "Hi",
+        "tools": [{"type": "function", "name": "clock", "parameters": ANY}],
+    }
     with client.responses.with_streaming_response.create(**asked, stream=True) as raw:
         lines = [json.loads(line[6:]) for line in raw.iter_lines() if line.startswith("data: ")]
     events = pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(lines)
@@ -216,7 +223,7 @@ def test_both_new_protocols_take_a_schema(client, claude):
 
 def test_messages_have_thinking_text_and_tool_blocks(claude, model, monkeypatch):
     speak(monkeypatch, model, FULL)
-    asked = {"model": "any", "messages": HI, "tools": [{"name": "clock", "input_schema": {}}]}
+    asked = {"model": "any", "messages": HI, "tools": [{"name": "clock", "input_schema": ANY}]}
     asked |= {"thinking": {"type": "enabled", "budget_tokens": 1024}}
     with claude.messages.stream(**asked, max_tokens=2000) as stream:
         messages = stream.get_final_message(), claude.messages.create(**asked, max_tokens=2000)

@@ -108,6 +108,7 @@ def test_a_thought_is_apart_and_holds_no_call(tag, opener, closer, step):
     text = f"\n{thought}\n{closer}\n\nYes. <tool_call>{CALL}</tool_call>"
     assert read(opener + text, step, markers) == (thought, "Yes.", [NOTE])
     assert read(text, step, markers, "thought") == (thought, "Yes.", [NOTE])
+    assert read(f"{opener}a{closer}\n{closer}\nb", step, markers) == ("a", "b", [])
     assert read(f"{opener} cut sho", step, markers) == ("cut sho", "", [])
     assert read(f"{opener}a{closer}\n b ", step, markers, functions={}) == ("a", "b ", [])
 
