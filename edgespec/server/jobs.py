@@ -107,6 +107,17 @@ def thinking_keywords(body: Body, effort: str | None = None) -> dict[str, Any]:
     return keywords | {"template_arguments": arguments or None}
 
 
+def for_agents(keywords: dict[str, Any], model: Model) -> dict[str, Any]:
+    """After a thought, some models often write JSON of their own in place of a call."""
+    chat, chosen = model.codec.chat, (keywords.get(n) for n in ("thinking", "thinking_budget"))
+    if not (keywords.get("tools") and chat and chat.thinks_badly_with_tools):
+        return keywords
+    if any(choice is not None for choice in chosen):
+        return keywords
+    arguments = (keywords["template_arguments"] or {}) | {"enable_thinking": False}
+    return keywords | {"template_arguments": arguments}
+
+
 def tool_keywords(functions: list[Body], choice: object, allowed: object = None) -> dict[str, Any]:
     """`choice` is auto, none, required, or a dictionary with a name. `allowed` are names."""
     names = [checked("a tool's name", function.get("name"), str) for function in functions]

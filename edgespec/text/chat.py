@@ -85,6 +85,11 @@ class ChatFormat:
         added = {token.text for token in self._tokenizer.added.values()}
         return Markers.of(added, self._template.source)
 
+    @property
+    def thinks_badly_with_tools(self) -> bool:
+        """As SmolLM3, whose template has no place of its own for a thought, a call or a result."""
+        return self.markers.thinks and self._hides_results
+
     def shows_tools(self, conversation: Conversation) -> bool:
         try:
             without = replace(conversation, tools=None).render(self._template)
@@ -99,7 +104,7 @@ class ChatFormat:
         user message. Other messages are refused.
         """
         messages = list(map(self._with_tools_shown, conversation.messages))
-        if conversation.tools and self.markers.thinks and self._hides_results:
+        if conversation.tools and self.thinks_badly_with_tools:
             conversation = self._past_thoughts(conversation, messages)
             messages = conversation.messages
         lost, kept, carried = self._left_out(replace(conversation, messages=messages)), [], ""

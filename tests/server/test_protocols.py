@@ -10,7 +10,7 @@ import anthropic
 import openai
 import pydantic
 import pytest
-from assistants import call, speak, write_assistant
+from assistants import TAGGED, call, speak, write_assistant
 from openai.types.responses import Response, ResponseStreamEvent
 from tiny_models import edit_json
 
@@ -144,6 +144,17 @@ def test_fields_are_applied_over_the_models_advice(client, model, fields, keywor
     reply = chat(client, seed=1, max_tokens=30, thinking=False, **fields)
     assert reply.choices[0].message.content == text(**advised | keywords)
     assert text(**advised | keywords) != text(**advised if keywords else {"temperature": 1})
+
+
+def test_a_model_like_smollm3_thinks_among_tools_only_when_asked(tmp_path, host, monkeypatch):
+    folder = write_assistant(tmp_path / "model")
+    template = TAGGED.replace("m.role", "m.role|replace('tool', 'user')")
+    (folder / "chat_template.jinja").write_text(template)
+    with edgespec.load(folder) as model:
+        prompts, client = speak(monkeypatch, model, "Yes."), host(model).client()
+        for fields in ({"tools": [CLOCK]}, {"tools": [CLOCK], "reasoning_effort": "low"}, {}):
+            chat(client, **fields)
+    assert [prompt.endswith("</think>") for prompt in prompts] == [True, False, False]
 
 
 def test_minus_one_is_no_seed_and_no_limit(client, model, monkeypatch):

@@ -30,7 +30,7 @@ def read_job(body: Body, model: Model) -> jobs.Job:
         raise UsageError("top_logprobs needs logprobs to be true")
     return jobs.Job(
         list(map(_message, messages)),
-        keywords,
+        jobs.for_agents(keywords, model),
         field(body, "stream", bool, False),
         field(body, "n", Choices, 1),
         field(body, "parallel_tool_calls", bool, True),

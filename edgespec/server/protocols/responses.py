@@ -53,6 +53,7 @@ def _read_job(body: Body, model: Model, items: list[Body]) -> jobs.Job:
     messages = [{"role": "system", "content": instructions}] if instructions else []
     for item in items:
         _add(item, messages)
+    keywords = jobs.for_agents(keywords, model)
     parallel = field(body, "parallel_tool_calls", bool, True)
     return jobs.Job(messages, keywords, field(body, "stream", bool, False), 1, parallel)
 
