@@ -44,17 +44,19 @@ def test_an_answer_runs_to_its_end_and_a_cut_is_shown(drafted_bundle, tiny, name
 
 def test_escapes_in_an_answer_reach_a_pipe_but_no_terminal(drafted_bundle):
     script = f"""
-import dataclasses, edgespec, edgespec.cli
+import dataclasses, os, edgespec, edgespec.cli
+os.environ["NO_COLOR"] = "1"
+parts = dict.fromkeys(("reasoning", "answer"), {ESCAPES!r})
 stream = edgespec.Model.stream
 def escaping(*a, **k):
-    return (dataclasses.replace(chunk, text={ESCAPES!r}) for chunk in stream(*a, **k))
+    return (dataclasses.replace(chunk, **parts) for chunk in stream(*a, **k))
 edgespec.Model.stream = escaping
 edgespec.cli.main()
 """
     program = [sys.executable, "-P", "-c", script, "run", drafted_bundle, "Hi", "--max-tokens", "1"]
     with on_a_terminal(*program) as terminal:
         screen = terminal.wait_for()
-    assert "␛]0;owned" in screen and not set(screen) & set("\x1b\x07\x9b")
+    assert screen.count("␛]0;owned") == 2 and not set(screen) & set("\x1b\x07\x9b")
     piped = subprocess.run(
         program, input=b"", capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}
     )

@@ -31,7 +31,7 @@ def export(monkeypatch):
         )
 
 
-def _open_unless_gguf(source):
+def _open_unless_gguf(source, adapter):
     return open_checkpoint(source) if isinstance(source, str) else None
 
 

@@ -159,7 +159,7 @@ def test_tables_alone_are_trusted_as_far_as_their_streak_goes():
     sure = SimpleNamespace(propose=lambda *_: [[("suffix 8", [7], [9.0])]])
     weights, sampler = (
         Acceptance(sampled=False, view="free"),
-        SimpleNamespace(grammar=None, noise=None),
+        SimpleNamespace(guide=None, noise=None),
     )
     ranker, trust = Ranker([sure], weights, weights, sampler, (), alone=True), []
     for chosen in (7, 7, 8, 7):

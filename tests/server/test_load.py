@@ -87,7 +87,7 @@ def test_two_thousand_requests_from_sixteen_clients(server, checkpoint):
             assert reply.choices[0].message.content == expected[number % KINDS]
 
     with client, ThreadPoolExecutor(16) as clients:
-        list(clients.map(ask, range(200)))
+        list(clients.map(ask, range(1200)))  # each thread's heap takes a while to settle
         before = process.memory_info().rss
         list(clients.map(ask, range(2000)))
         assert process.memory_info().rss < 1.05 * before
