@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,17 +11,14 @@ from typing import ParamSpec, cast
 from edgespec.backends.choice import BACKENDS, Hardware
 from edgespec.backends.contract import Backend
 from edgespec.backends.native.extension import chosen_kernels
-from edgespec.bundle.kinds import Name, gguf_path, kind_of
+from edgespec.bundle.kinds import Name, kind_of
 from edgespec.bundle.layout import KV_MODES, with_cache
-from edgespec.bundle.manifest import Bundle, EarlyExit
-from edgespec.bundle.reading import open_bundle, verified
+from edgespec.bundle.manifest import EarlyExit
 from edgespec.device import MAX_THREADS
 from edgespec.errors import UsageError
-from edgespec.export.cached import CachedExport
 from edgespec.export.hf.lora import Adapter
 from edgespec.export.recipe import EFFORTS
-from edgespec.gguf.keys import TARGET_NAME
-from edgespec.gguf.llama_library import library
+from edgespec.finding import Finder, find_source
 from edgespec.gguf.source import GgufFile
 from edgespec.integrity import file_digest
 from edgespec.names import locate
@@ -38,10 +34,6 @@ P = ParamSpec("P")
 REMEMBERING = ("keep_tables", "prompt_cache", "prompt_cache_size", "prompt_cache_memory")
 
 _log = logging.getLogger("edgespec")
-_UNCALIBRATED = (
-    "%s was rounded with no calibration, to start sooner. Calibrating takes minutes, once, and on "
-    "SmolLM2 it cuts the loss by a quarter: edgespec pull %s --effort quick"
-)
 
 
 def _check_provider(name: str, value: object) -> None:
@@ -113,7 +105,7 @@ class Loading:
         hardware = Hardware(self.backend, self.provider, self.threads)
         adapter = Adapter(self.lora) if self.lora else None
         name = locate(self.source, progress)
-        target, draft = self._sources(name, _Finder(hardware, progress, self.effort, adapter))
+        target, draft = self._sources(name, Finder(hardware, progress, self.effort, adapter))
         memory = self.prompt_cache_memory
         bundles = [each.bundle for each in (target, draft) if isinstance(each, Bundled)]
         model = Model(
@@ -156,7 +148,7 @@ class Loading:
         identity = repr((weights, adapter and adapter.digest, model, engine))
         return PromptFolder(self.prompt_cache, identity, self.prompt_cache_size << 20)
 
-    def _sources(self, name: Name, finder: "_Finder") -> tuple[Source, Source | None]:
+    def _sources(self, name: Name, finder: Finder) -> tuple[Source, Source | None]:
         alone, draft = cache(partial(finder.source, name)), self.draft
         hardware, progress = finder.hardware, finder.progress
         if is_auto(draft):
@@ -205,89 +197,6 @@ def _opening(options: Callable[P, Loading]) -> Callable[P, Model]:
 
 
 load = _opening(Loading)
-
-
-def find_source(
-    name: Name, hardware: Hardware, progress: Progress = silent, effort: str | None = None
-) -> Source:
-    return _Finder(hardware, progress, effort).source(locate(name, progress))
-
-
-def find_bundle(name: Name, progress: Progress = silent) -> Bundle:
-    """One that ONNX Runtime can run too."""
-    if kind_of(name := locate(name, progress)) == "bundle":
-        return open_bundle(Path(name).expanduser())
-    calibrated = _Finder(Hardware(), progress).calibrated([name])
-    return calibrated or CachedExport([name], progress, "none").bundle()
-
-
-@dataclass(frozen=True)
-class _Finder:
-    """Finds a source that the hardware can run, or has one exported."""
-
-    hardware: Hardware
-    progress: Progress
-    effort: str | None = None
-    adapter: Adapter | None = None
-
-    def source(self, name: Name) -> Source:
-        kind, path = kind_of(name), gguf_path(name)
-        backend = self.hardware.choose(kind, name).backend
-        if kind == "bundle":
-            return self._adapted(Bundled(verified(find_bundle(name))))
-        if kind == "optimum":
-            from edgespec.export.hf.optimum import read_optimum_folder
-
-            return self._adapted(read_optimum_folder(Path(name).expanduser()))
-        if path and backend != "onnx":
-            file = GgufFile(path)
-            if file.tensors or self.hardware.choose_for(file).backend == "gguf":
-                return self._adapted(file)
-        if exported := self.exported([path or name], self.effort or ("quick" if path else None)):
-            return exported
-        rounded = CachedExport([name], self.progress, "none", False, self.adapter)
-        if not (bundle := rounded.existing_bundle()):
-            bundle = rounded.bundle()
-            if self.effort is None:
-                flags = f" --lora {shlex.quote(str(self.adapter.folder))}" if self.adapter else ""
-                _log.warning(_UNCALIBRATED, name, shlex.quote(str(name)) + flags)
-        return Bundled(bundle)
-
-    def exported(self, names: list[Name], effort: str | None) -> Source | None:
-        """None if plain rounding, of each model alone, is all that is needed.
-
-        The backend's engine is looked for first, or nothing could run the export.
-        """
-        backend = self.hardware.choose("checkpoint").backend
-        cached = CachedExport(names, self.progress, effort or "quick", adapter=self.adapter)
-        if backend == "gguf":
-            library()
-            return cached.gguf(lambda folder: GgufFile(folder / TARGET_NAME))
-        if backend == "native":
-            chosen_kernels()
-            if effort in (None, "none"):
-                bundle = None if effort else self.calibrated(names)
-                return Bundled(bundle) if bundle else None
-        return Bundled(cached.bundle())
-
-    def calibrated(self, names: list[Name]) -> Bundle | None:
-        exports = (
-            CachedExport(names, self.progress, e, True, self.adapter) for e in ("best", "quick")
-        )
-        return next(filter(None, (each.existing_bundle() for each in exports)), None)
-
-    def _adapted(self, source: Source) -> Source:
-        if not self.adapter:
-            return source
-        is_native = self.hardware.choose_for(source).backend == "native"
-        if not (is_native and isinstance(source, Bundled | GgufFile)):
-            raise UsageError(
-                f"only the native backend merges an adapter into {source.location}: for another, "
-                "give the checkpoint, or use export --lora"
-            )
-        from edgespec.export.adapting import adapted
-
-        return adapted(source, self.adapter)
 
 
 def _search(name: Name, source: Source, settings: object, backend: Backend) -> EarlyExit:

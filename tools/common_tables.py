@@ -12,9 +12,9 @@ import numpy as np
 
 from edgespec.backends.choice import Hardware
 from edgespec.export.calibrate.answers import Sample, encode_prompts, write_answers
-from edgespec.export.calibrate.calibration import Calibration, restore, save
+from edgespec.export.calibrate.calibration import Calibration, restore, save_samples
 from edgespec.export.draft.successors import successor_tables
-from edgespec.loading import find_source
+from edgespec.finding import find_source
 from edgespec.prompts import builtin_prompts
 from edgespec.runtime.speculate import common
 
@@ -28,7 +28,7 @@ def answers(source, path: Path) -> list[Sample]:
     if not restore(text, path):
         with contextlib.closing(Hardware().open(source, kv="int8")) as backend:
             list(write_answers(backend, text.samples, codec.stop_tokens, lambda: False))
-        save(text, path)
+        save_samples(text.samples, path)
     return text.answered
 
 

@@ -11,7 +11,7 @@ from edgespec.backends.onnx.agreement import describe
 from edgespec.bundle.reading import verified
 from edgespec.cli.flags import AsJson
 from edgespec.cli.terminal import progress_display
-from edgespec.loading import find_bundle
+from edgespec.finding import find_bundle
 from edgespec.report.machine import OPTIONAL_PACKAGES, Machine, examine_machine
 from edgespec.report.provider_checks import ProviderCheck
 from edgespec.report.render.printing import Facts, print_facts

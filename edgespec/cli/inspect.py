@@ -14,7 +14,7 @@ from edgespec.bundle.kinds import kind_of
 from edgespec.cli.flags import AsJson
 from edgespec.cli.terminal import progress_display
 from edgespec.errors import EdgespecError
-from edgespec.loading import find_bundle, find_source
+from edgespec.finding import find_bundle, find_source
 from edgespec.names import locate
 from edgespec.report.contents import (
     Contents,

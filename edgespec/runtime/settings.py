@@ -117,6 +117,8 @@ class Settings:
             )
         if self.grammar is not None and self.json_schema is not None:
             raise UsageError("give a grammar or a json_schema, not both")
+        if self.raw and self.tools:
+            raise UsageError("tools need the chat template, so they cannot go with a raw prompt")
         for name in _OF_CHATS if self.raw else ():
             if getattr(self, name) is not getattr(Settings, name):
                 raise UsageError(f"{name} needs the chat template, so it cannot go with raw")

@@ -14,7 +14,7 @@ from edgespec.export.hf.checkpoint import Checkpoint, open_checkpoint
 from edgespec.export.model_writer import copy_text, round_model, write_model
 from edgespec.export.pipeline import open_source
 from edgespec.export.recipe import EXPORTER_VERSION
-from edgespec.loading import find_bundle
+from edgespec.finding import find_bundle
 from edgespec.names import locate
 from edgespec.names.drafts import is_auto
 from edgespec.names.origins import record_origin
