@@ -27,7 +27,7 @@ _ANY_PROSE = r"/ ?[^{\s](.|\n)*/"
 class Request:
     prompt: list[int]
     settings: Settings
-    markers: Markers | None  # None for a raw prompt
+    markers: Markers
     stage: Stage
     functions: Functions
     rules: Rules | None  # None if it is free
@@ -52,8 +52,8 @@ class Requests:
         self.checked_tokens(list(settings.biases) or [0], None, "logit_bias's token ids")
         encoded = [(prompt, self.encode(prompt, settings, context)) for prompt in prompts]
         functions = functions_of(settings.tools, settings.tool_choice)
-        markers = None if settings.raw else self._codec.markers
-        rules = self._rules(settings, markers or Markers(), functions)
+        markers = Markers() if settings.raw else self._codec.markers
+        rules = self._rules(settings, markers, functions)
         return [
             Request(tokens, settings, markers, self._stage(p, tokens, settings), functions, rules)
             for p, tokens in encoded

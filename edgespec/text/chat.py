@@ -90,12 +90,11 @@ class ChatFormat:
         """As SmolLM3, whose template has no place of its own for a thought, a call or a result."""
         return self.markers.thinks and self._hides_results
 
-    def shows_tools(self, conversation: Conversation) -> bool:
+    def shows_tools(self, conversation: Conversation, rendered: str) -> bool:
         try:
-            without = replace(conversation, tools=None).render(self._template)
+            return replace(conversation, tools=None).render(self._template) != rendered
         except EdgespecError:
             return True  # it cannot do without them
-        return without != conversation.render(self._template)
 
     def all_shown(self, conversation: Conversation) -> Conversation:
         """Templates pass over what they do not know, or what stands in the wrong place.

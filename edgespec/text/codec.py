@@ -150,7 +150,7 @@ class TextCodec:
             )
         text = conversation.render(self.template)
         self.check_size(text, context)
-        if conversation.tools and needs_tools and not self.chat.shows_tools(conversation):
+        if conversation.tools and needs_tools and not self.chat.shows_tools(conversation, text):
             raise UsageError("this model's chat template does not support tools")
         if (shown := self.chat.all_shown(conversation)) != conversation:
             text = shown.render(self.template)

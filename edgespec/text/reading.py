@@ -28,11 +28,10 @@ class Reader(Protocol):
         """What has become certain."""
 
 
-def reader(markers: Markers | None, stage: Stage, functions: Functions) -> Reader:
-    """With no markers, as for a raw prompt, all is answer."""
-    if markers and markers.is_harmony:
+def reader(markers: Markers, stage: Stage, functions: Functions) -> Reader:
+    if markers.is_harmony:
         return _HarmonyReader(stage, functions)
-    return _TagReader((markers or Markers()).thought, stage if markers else "answer", functions)
+    return _TagReader(markers.thought, stage, functions)
 
 
 class _TagReader:
