@@ -78,6 +78,7 @@ class Finder:
         """
         backend = self.hardware.choose("checkpoint").backend
         cached = CachedExport(names, self.progress, effort or "quick", adapter=self.adapter)
+        cached.needs_graphs = backend == "onnx"
         if backend == "gguf":
             library()
             return cached.gguf(lambda folder: GgufFile(folder / TARGET_NAME))

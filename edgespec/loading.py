@@ -15,6 +15,7 @@ from edgespec.bundle.kinds import Name, kind_of
 from edgespec.bundle.layout import KV_MODES, with_cache
 from edgespec.bundle.manifest import EarlyExit
 from edgespec.device import MAX_THREADS
+from edgespec.draft_heads import is_draft_head, own_head, read_draft_head
 from edgespec.errors import UsageError
 from edgespec.export.hf.lora import Adapter
 from edgespec.export.recipe import EFFORTS
@@ -151,14 +152,25 @@ class Loading:
     def _sources(self, name: Name, finder: Finder) -> tuple[Source, Source | None]:
         alone, draft = cache(partial(finder.source, name)), self.draft
         hardware, progress = finder.hardware, finder.progress
-        if is_auto(draft):
+        is_wanted = is_auto(draft)
+        if draft is None or is_wanted:
+            if alone().draft:
+                return alone(), None
+            if self._runs_heads(hardware, alone()) and (head := own_head(name, alone())):
+                return alone(), head
             facts = alone().facts
-            draft = None if alone().draft else known_draft(facts.source, facts.body_weights)
+            draft = known_draft(facts.source, facts.body_weights) if is_wanted else None
         if draft is None:
             return alone(), None
         is_checkpoint = kind_of(draft := locate(draft, progress)) == "checkpoint"
-        if is_checkpoint and (head := self._head(draft, alone, hardware)):
-            return alone(), head
+        if is_draft_head(draft):
+            if hardware.choose("checkpoint").backend != "native" or not self._runs_heads(
+                hardware, alone()
+            ):
+                raise UsageError(
+                    f"{draft} is a draft head, so it and its target need the native backend"
+                )
+            return alone(), read_draft_head(draft, alone())
         together = is_checkpoint and kind_of(name) == "checkpoint"
         if together and (pair := finder.exported([name, draft], self.effort)):
             return pair, None
@@ -166,18 +178,9 @@ class Loading:
             draft, hardware if is_checkpoint else Hardware(), progress, self.effort or "none"
         )
 
-    def _head(self, name: Name, target: Callable[[], Source], hardware: Hardware) -> Source | None:
-        """None unless the checkpoint is a trained draft head."""
-        from edgespec.export.hf.eagle import head_settings, read_head
-
-        if not (settings := head_settings(name)):
-            return None
-        is_native = hardware.choose("checkpoint").backend == "native"
-        if not (is_native and self.draft_provider in (None, "cpu") and target().tensors):
-            raise UsageError(
-                f"{name} is a draft head, so it and its target need the native backend"
-            )
-        return read_head(name, settings, target())
+    def _runs_heads(self, hardware: Hardware, target: Source) -> bool:
+        is_native = hardware.choose_for(target).backend == "native"
+        return is_native and self.draft_provider in (None, "cpu") and bool(target.tensors)
 
     def _draft_hardware(self, targets: Hardware, same_kind: bool) -> Hardware:
         """Beside a target on ONNX Runtime's CPU provider, "cpu" means that too."""

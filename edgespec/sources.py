@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle import traffic
+from edgespec.bundle.architecture import Architecture
 from edgespec.bundle.kinds import Kind
-from edgespec.bundle.layout import TRIMMED_HEAD
+from edgespec.bundle.layout import MTP, TRIMMED_HEAD, Shape
 from edgespec.bundle.manifest import Bundle, StoredModel
 from edgespec.bundle.reading import Tensors, tensors_of
 from edgespec.bundle.tables import Tables, read_tables
+from edgespec.errors import EdgespecError
 from edgespec.text.codec import TextCodec
 from edgespec.text.contract import first_difference
 from edgespec.text.description import TokenizerFile
@@ -143,27 +145,102 @@ class OptimumFolder:
 
 @dataclass(frozen=True, eq=False)
 class DraftHead:
-    """One layer that drafts from a target's hidden states. Its tensors lack what is listed here."""
+    """A small model that drafts from a target's hidden states. Only `native` runs one."""
 
     kind: ClassVar[Kind] = "checkpoint"
+    tables: ClassVar[None] = None
+    draft: ClassVar[None] = None
 
     location: Path
     facts: Facts
     tensors: Tensors
     codec: TextCodec  # the target's
-    taps: tuple[int, ...]  # the target's layers whose outputs it reads
+    taps: tuple[int, ...]  # the target's layers that it reads. One past the last is the final norm
+
+    def grammar_factory(self) -> GrammarFactory:
+        raise NotImplementedError("a draft head only drafts")
+
+
+@dataclass(frozen=True, eq=False)
+class EagleHead(DraftHead):
     tokens: list[int]  # the target's token for each row of its head
     embedding: NDArray[np.float16] | None  # unless it has the target's
     token_norm: NDArray[np.float32]
     state_norm: NDArray[np.float32]
     fusing_norm: NDArray[np.float32] | None
-    norm_epsilon: float
     adds_to_normalised: bool  # its attention's output, rather than to the state as it came
-    tables: None = None
-    draft: None = None
 
-    def grammar_factory(self) -> GrammarFactory:
-        raise NotImplementedError("a draft head only drafts")
+
+@dataclass(frozen=True, eq=False)
+class MtpHead(DraftHead):
+    token_norm: NDArray[np.float32]
+    state_norm: NDArray[np.float32]
+
+    @classmethod
+    def within(cls, holder: Tensors, location: Path, target: Source) -> MtpHead:
+        """The `mtp.` tensors of a model, as a model of their own that has the target's head."""
+        stored, theirs = holder.description, _description(target)
+        a = stored.architecture.of_mtp()
+        _check_fit(location, a.hidden, a.vocabulary, target)
+        parts = {name.removeprefix(MTP): name for name in stored.tensors if name.startswith(MTP)}
+        token_norm, state_norm = (
+            holder.read(parts.pop(part), slice(0, a.hidden))[0]
+            for part in ("token_norm", "state_norm")
+        )
+        names = {p if p in ("fuse", "norm") else f"layers.0.{p}": n for p, n in parts.items()}
+        tensors = {own: stored.tensors[name] for own, name in names.items()}
+        model = StoredModel(f"{stored.source} (MTP)", a, "", tensors, {}, ((16, 16),))
+        with_head = dataclasses.replace(model, tensors=tensors | {"head": traffic.head_of(theirs)})
+        return cls(
+            location,
+            Facts.of(with_head, sum(tensor.nbytes for tensor in tensors.values())),
+            Tensors(model, lambda name, rows: holder.read(names[name], rows)),
+            target.codec,
+            (len(theirs.architecture.layers),),
+            token_norm,
+            state_norm,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class AssistantHead(DraftHead):
+    @staticmethod
+    def fitted(
+        name: object, own: Architecture, width: int, target: Source
+    ) -> tuple[Architecture, dict[str, Shape]]:
+        """With each layer on the target's last cache of its kind. Also its two projections."""
+        _check_fit(name, width, own.vocabulary, target)
+        theirs, layers = _description(target).architecture, []
+        for layer, mixer in zip(own.layers, own.attention.values(), strict=True):
+            kind = mixer.head_dim, bool(mixer.window)
+            alike = [i for i, m in theirs.cached.items() if (m.head_dim, bool(m.window)) == kind]
+            if not alike or not theirs.normalizes_values:
+                raise EdgespecError(f"{name} reads a cache that {target.facts.source} lacks")
+            source = theirs.cached[alike[-1]]
+            sizes = {"window": source.window, "kv_heads": source.kv_heads}
+            layers.append(dataclasses.replace(layer, kv_source=alike[-1], **sizes))  # type: ignore[arg-type]
+        own = dataclasses.replace(own, layers=tuple(layers), context=theirs.context)
+        return own, {"fuse": (own.hidden, 2 * width), "unfuse": (width, own.hidden)}
+
+    @classmethod
+    def of(cls, location: Path, tensors: Tensors, target: Source) -> AssistantHead:
+        model, taps = tensors.description, (len(_description(target).architecture.layers),)
+        facts = Facts.of(model, sum(tensor.nbytes for tensor in model.tensors.values()))
+        return cls(location, facts, tensors, target.codec, taps)
+
+
+def _description(target: Source) -> StoredModel:
+    assert target.tensors
+    return target.tensors.description
+
+
+def _check_fit(name: object, hidden: int, vocabulary: int, target: Source) -> None:
+    facts = target.facts
+    if (hidden, vocabulary) != (facts.hidden, facts.vocabulary):
+        raise EdgespecError(
+            f"{name} is a head for a model with a hidden size of {hidden} and a vocabulary of "
+            f"{vocabulary}, but {facts.source} has {facts.hidden} and {facts.vocabulary}"
+        )
 
 
 def first_different_token(target: Source, other: Source) -> int | None:

@@ -19,8 +19,9 @@ include(CheckCXXCompilerFlag)
 include(CheckCXXSymbolExists)
 find_package(Threads REQUIRED)
 add_library(edgespec_core STATIC
-  cache/layer_cache.cpp cache/page_store.cpp cache/pages.cpp cache/sequence.cpp
-  layers/attention.cpp layers/dense.cpp layers/early_exit.cpp
+  cache/layer_cache.cpp cache/page_store.cpp cache/pages.cpp cache/recurrent_cache.cpp
+  cache/sequence.cpp layers/attention.cpp layers/convolution.cpp layers/delta_net.cpp layers/dense.cpp
+  layers/early_exit.cpp layers/experts.cpp layers/layer_embedding.cpp
   model/format.cpp model/matrix.cpp model/model.cpp model/shape.cpp model/weights.cpp
   dispatch.cpp forward.cpp memory.cpp pass.cpp pool.cpp kernels/scalar.cpp)
 set_target_properties(edgespec_core PROPERTIES

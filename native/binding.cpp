@@ -8,6 +8,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <chrono>
@@ -98,21 +99,48 @@ using Name = const std::string&;
 void bind_shape(nb::module_& module) {
   nb::class_<Rope>(module, "Rope").def(nb::init<std::vector<float>, float>());
   nb::class_<AttentionShape>(module, "AttentionShape")
-      .def(nb::init<int, int, int, float, float, int, int, int, int, std::vector<float>>());
-  nb::class_<DenseShape>(module, "DenseShape").def(nb::init<int, bool>());
-  nb::class_<LayerShape>(module, "LayerShape").def(nb::init<AttentionShape, DenseShape>());
+      .def(nb::init<int, int, int, float, float, int, int, int, int, std::vector<float>, int, bool, bool, bool,
+                    float, int>(),
+           "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "softcap"_a, "window"_a, "rope"_a, "key_bits"_a,
+           "value_bits"_a, "key_bias"_a, "kv_source"_a, "gated"_a, "keys_as_values"_a, "normalizes_values"_a,
+           "query_growth"_a, "query_period"_a);
+  nb::class_<ConvolutionShape>(module, "ConvolutionShape").def(nb::init<int>());
+  nb::class_<DeltaShape>(module, "DeltaShape").def(nb::init<int, int, int, int, int>());
+  nb::class_<DenseShape>(module, "DenseShape")
+      .def("__init__", [](DenseShape* self, int intermediate, bool gelu, float limit, float steepness) {
+        const auto kind = limit > 0 ? Activation::kClamped : gelu ? Activation::kGelu : Activation::kSilu;
+        new (self) DenseShape{intermediate, {kind, limit, steepness}};
+      });
+  nb::class_<ExpertsShape>(module, "ExpertsShape")
+      .def(nb::init<int, int, DenseShape, DenseShape, bool, bool, float>());
+  nb::class_<LayerShape>(module, "LayerShape")
+      .def(nb::init<decltype(LayerShape::mixer), decltype(LayerShape::ffn)>());
   nb::class_<Shape>(module, "Shape")
       .def(nb::init<int, int, int, float, float, float, float, int, std::vector<LayerShape>,
-                    std::vector<Rope>, std::map<std::string, std::string>, int>(),
+                    std::vector<Rope>, std::map<std::string, std::string>, int, int, int, bool, bool>(),
            "hidden"_a, "vocabulary"_a, "context"_a, "norm_epsilon"_a, "embedding_scale"_a,
            "logit_softcap"_a, "salient_share"_a, "adapter_rank"_a, "layers"_a, "ropes"_a, "formats"_a,
-           "fused"_a);
+           "layer_embedding"_a, "fused"_a, "unfused"_a, "wide_attention"_a, "borrows_cache"_a);
+}
+
+void dequantize_table(Name name, Array<const uint8_t, 1> values, Array<const uint16_t, 1> scales,
+                      Array<float, 2> out) {
+  const WeightFormat& format = format_named(name);
+  const size_t rows = out.shape(0);
+  require(out.shape(1) <= 1 << 30, "the rows are too wide");
+  const int columns = int(out.shape(1));
+  require(columns % format.unit_columns() == 0 && values.size() == rows * format.row_bytes(columns) &&
+              scales.size() == rows * format.row_scales(columns),
+          "the values and scales are not those rows");
+  dequantize_rows(format, values.data(), scales.data(), rows, columns, out.data());
 }
 
 void bind_model(nb::module_& module) {
   using Bytes = nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>;
   nb::class_<Model>(module, "Model")
       .def(nb::init<Shape>())
+      .def("__init__", [](Model* self, const Shape& shape,
+                          std::shared_ptr<Model> target) { new (self) Model(shape, {}, std::move(target)); })
       .def("__init__",
            [](Model* self, const Shape& shape, Array<const uint8_t, 1> packed) {
              new (self) Model(shape, {packed.data(), packed.size()});
@@ -136,6 +164,7 @@ void bind_model(nb::module_& module) {
       .def("embeddings",
            [](const Model& self, Tokens tokens, Array<float, 2> out) {
              self.check_tokens(tokens);
+             require(self.embedding.format, "the model has no embedding");
              require(out.shape(0) == tokens.size() && out.shape(1) == size_t(self.shape.hidden),
                      "an array has the wrong shape");
              for (size_t i = 0; i < tokens.size(); ++i) self.embedding.read_row(tokens[i], &out(i, 0));
@@ -180,10 +209,11 @@ void bind_sequence(nb::module_& module) {
 using SegmentArrays =
     std::tuple<Sequence*, std::vector<int>, std::vector<int>, Array<float, 2>,
                std::optional<Array<const uint8_t, 2>>, std::optional<Array<float, 2>>,
-               std::vector<int>, std::optional<Array<float, 3>>, std::optional<Array<const float, 2>>>;
+               std::vector<int>, std::optional<Array<float, 3>>, std::optional<Array<const float, 2>>,
+               int, std::optional<Sequence*>>;
 
 Segment checked_segment(SegmentArrays& arrays) {
-  auto& [sequence, tokens, parents, logits, steps, stream, taps, tapped, inputs] = arrays;
+  auto& [sequence, tokens, parents, logits, steps, stream, taps, tapped, inputs, settled, lender] = arrays;
   require(sequence != nullptr, "a sequence is missing");
   const size_t rows = tokens.size(), hidden = sequence->model().shape.hidden;
   const auto data = [](auto& array, std::initializer_list<size_t> shape) {
@@ -196,7 +226,8 @@ Segment checked_segment(SegmentArrays& arrays) {
   require(taps.empty() || tapped, "taps need an array");
   return {sequence, tokens, parents, int(logits.shape(0)), logits.data(),
           data(steps, {rows, sequence->model().sublayers.size()}), data(stream, {rows, hidden}),
-          taps, data(tapped, {taps.size(), rows, hidden}), data(inputs, {rows, 2 * hidden})};
+          taps, data(tapped, {taps.size(), rows, hidden}),
+          data(inputs, {rows, size_t(sequence->model().shape.input_width())}), settled, lender.value_or(nullptr)};
 }
 
 void bind_batch(nb::module_& module) {
@@ -214,14 +245,15 @@ void bind_batch(nb::module_& module) {
            },
            nb::arg().noconvert())
       .def("fuse",
-           [](Batch& self, Array<const float, 2> states, Array<float, 2> stream) {
-             require(states.shape(1) == size_t(self.shape().fused) && stream.shape(0) == states.shape(0) &&
-                         stream.shape(1) == size_t(self.shape().hidden),
+           [](Batch& self, Array<const float, 2> x, Array<float, 2> out, bool inverse) {
+             const Matrix& matrix = self.fusing(inverse);
+             require(x.shape(1) == size_t(matrix.columns) && out.shape(0) == x.shape(0) &&
+                         out.shape(1) == size_t(matrix.rows),
                      "an array has the wrong shape");
              const Turn turn(self.pool());
-             self.fuse(states.data(), states.shape(0), stream.data());
+             self.multiply(matrix, x.data(), x.shape(0), out.data());
            },
-           nb::arg().noconvert(), nb::arg().noconvert());
+           nb::arg().noconvert(), nb::arg().noconvert(), nb::arg());
 }
 
 }  // namespace
@@ -235,6 +267,7 @@ NB_MODULE(_native, module) {
     return names;
   });
   module.def("top", &top);
+  module.def("dequantize", &dequantize_table, nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert());
   module.def("time_reads", &time_reads);
   module.def("time_dots", &time_dots);
   nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def_ro("busy_seconds", &Pool::busy_seconds);

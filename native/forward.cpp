@@ -1,6 +1,7 @@
 #include "forward.h"
 
 #include <set>
+#include <utility>
 
 #include "kernels/layout.h"
 
@@ -20,9 +21,10 @@ void Batch::forward(const std::vector<Segment>& segments) {
   }
   require(rows >= 1 && rows <= kMaxRows, "a pass takes from 1 to 4096 tokens");
   require(!model_->shape.fused || segments.size() == 1, "a draft head takes one sequence a pass");
-  pass_.inputs = segments[0].inputs;
+  pass_.inputs = model_->shape.wide_attention ? segments[0].inputs : nullptr;
   try {
     float* stream = stream_.reserve(rows * model_->shape.hidden);
+    pass_.layer_inputs.reserve(rows * model_->shape.input_width());
     pass_.rows.clear(), pass_.angles.clear_rows();
     for (size_t i = 0; i < segments.size(); ++i) enter(segments[i], nodes[i], stream);
     run_layers(segments, stream);
@@ -33,13 +35,16 @@ void Batch::forward(const std::vector<Segment>& segments) {
   }
 }
 
-void Batch::fuse(const float* states, size_t rows, float* stream) {
-  const Matrix& matrix = model_->fuse;
-  require(model_->shape.fused, "the model is no draft head");
+const Matrix& Batch::fusing(bool inverse) const {
+  const Matrix& matrix = inverse ? model_->unfuse : model_->fuse;
+  require(matrix.format, "the model is no such draft head");
+  return matrix;
+}
+
+void Batch::multiply(const Matrix& matrix, const float* x, size_t rows, float* out) {
   require(rows >= 1 && rows <= kMaxRows, "a pass takes from 1 to 4096 tokens");
   pass_.rows.resize(rows);  // only their number matters
-  std::fill_n(stream, rows * matrix.rows, 0.0f);
-  pass_.add_to_stream(stream, matrix, pass_.prepare(states, matrix.columns, nullptr), {}, {});
+  std::copy_n(pass_.project({{&matrix}}, pass_.prepare(x, matrix.columns, nullptr)), rows * matrix.rows, out);
 }
 
 std::vector<Sequence::Node> Batch::checked_nodes(const Segment& segment) const {
@@ -50,15 +55,26 @@ std::vector<Sequence::Node> Batch::checked_nodes(const Segment& segment) const {
   require(segment.parents.size() == rows, "each token needs a parent");
   require(segment.outputs >= 0 && size_t(segment.outputs) <= rows, "more outputs than tokens");
   require(first + rows <= kMaxPending, "the pending tree is too large");
-  require(model_->shape.fused ? segment.inputs && !segment.steps : !segment.inputs,
-          "inputs are for a draft head, which needs them and takes no steps");
+  const Shape& shape = model_->shape;
+  require(!segment.inputs == !shape.input_width(), "the inputs are missing, or have no use");
+  require(!segment.steps || shape.can_skip(), "this model cannot skip layers");
+  require(segment.stream || model_->embedding.format, "a model with no embedding needs a stream");
+  require(!segment.lender != shape.borrows_cache, "the target's sequence is missing, or has no use");
+  if (const Sequence* lender = segment.lender)
+    require(&lender->model() == model_->target.get() && lender->is_whole() && !lender->tallies() &&
+                lender->length() > 0,
+            "the target's sequence has no cache to lend");
+  require(segment.settled == 0 || (segment.settled > 0 && size_t(segment.settled) <= rows && first == 0),
+          "only a tree's first tokens can be settled");
+  const int settled = sequence.settled() + segment.settled;
   model_->check_tokens(segment.tokens);
   for (int layer : segment.taps)
-    require(layer >= 0 && size_t(layer) < sublayers / 2, "a tap names no layer");
+    require(layer >= 0 && size_t(layer) <= sublayers / 2, "a tap names no layer");
   std::vector<Sequence::Node> nodes;
   for (size_t row = 0; row < rows; ++row) {
     const int parent = segment.parents[row];
     require(parent >= -1 && parent < first + int(row), "a parent must come before its child");
+    require(parent + 1 >= std::min(first + int(row), settled), "the tree branches above a settled token");
     bool whole = true;
     for (size_t i = 0; segment.steps && i < sublayers; ++i) {
       const int step = segment.steps[row * sublayers + i];
@@ -80,14 +96,20 @@ void Batch::enter(const Segment& segment, const std::vector<Sequence::Node>& nod
   const size_t hidden = model_->shape.hidden, sublayers = model_->sublayers.size();
   Sequence& sequence = *segment.sequence;
   const int first = int(sequence.pending().size());
-  sequence.add_pending(nodes);
+  Sequence* const lender = segment.lender;
+  if (!lender) sequence.add_pending(nodes, segment.settled);
+  if (const size_t width = model_->shape.input_width(); model_->shape.layer_embedding)
+    std::copy_n(segment.inputs, nodes.size() * width, pass_.layer_inputs.data() + pass_.rows.size() * width);
   for (size_t i = 0; i < nodes.size(); ++i) {
-    const Row row{&sequence, first + int(i), int(pass_.rows.size()),
-                  segment.steps ? segment.steps + i * sublayers : nullptr};
+    const int node = first + int(i), index = int(pass_.rows.size());
+    const Row row = lender ? Row{lender, -1, lender->length(), index, nullptr}
+                           : Row{&sequence, node, sequence.position(node), index,
+                                 segment.steps ? segment.steps + i * sublayers : nullptr};
     pass_.rows.push_back(row);
-    pass_.angles.add_row(sequence.position(row.node));
+    pass_.angles.add_row(row.position);
     for (size_t layer = 0; layer < sublayers / 2; ++layer)
-      sequence.cache(layer).slots.add(row.step(2 * layer) < kSkip);
+      if (const LayerShape& shape = model_->shape.layers[layer]; shape.attention() && shape.remembers())
+        sequence.cache(layer).slots.add(row.step(2 * layer) < kSkip);
     float* x = stream + row.index * hidden;
     if (segment.stream) {
       std::copy_n(segment.stream + i * hidden, hidden, x);
@@ -98,31 +120,77 @@ void Batch::enter(const Segment& segment, const std::vector<Sequence::Node>& nod
   }
 }
 
+// Above the last layer that keeps anything of a token, its row only feeds its own logits.
 void Batch::run_layers(const std::vector<Segment>& segments, float* stream) {
-  const size_t hidden = model_->shape.hidden, last = model_->shape.layers.size() - 1;
-  const bool only_caching = std::all_of(segments.begin(), segments.end(), [&](const Segment& s) {
-    return !s.outputs && !s.steps && !s.stream && s.taps.empty() && !s.sequence->cache(last).tallies();
-  });
-  for (size_t layer = 0; layer <= last; ++layer) {
-    if (only_caching && layer == last)  // the rest only feeds the logits
-      return model_->sublayers[2 * layer]->remember(pass_, stream);
-    for (size_t sublayer : {2 * layer, 2 * layer + 1})
-      run_with_steps(pass_, *model_->sublayers[sublayer], model_->adapters[sublayer], sublayer, stream);
-    const float* x = stream;
-    for (const Segment& segment : segments) {
-      const size_t values = segment.tokens.size() * hidden;
-      for (size_t tap = 0; tap < segment.taps.size(); ++tap)
-        if (size_t(segment.taps[tap]) == layer) std::copy_n(x, values, segment.tapped + tap * values);
-      if (segment.stream && layer == last) std::copy_n(x, values, segment.stream);
-      x += values;
+  const std::vector<LayerShape>& layers = model_->shape.layers;
+  size_t remembering = layers.size();
+  while (remembering > 0 && !layers[remembering - 1].remembers()) --remembering;
+  bool wants_all = false, wants_outputs = false;
+  for (const Segment& s : segments) {
+    wants_all |= s.steps || s.stream || s.sequence->tallies();
+    for (size_t tap : s.taps) wants_all |= tap < layers.size() || remembering == layers.size();
+    wants_outputs |= s.outputs > 0;
+  }
+  if (model_->shape.layer_embedding) model_->layer_inputs.run(pass_, stream);
+  const size_t shared_by_all = wants_all ? layers.size() : remembering;
+  for (size_t layer = 0; layer < shared_by_all; ++layer) {
+    if (!wants_all && !wants_outputs && layer + 1 == remembering) {
+      model_->sublayers[2 * layer]->remember(pass_, stream);
+      break;
     }
+    run_layer(layer, stream);
+    hand_out(segments, layer, stream);
+  }
+  if (shared_by_all < layers.size()) run_for_outputs(segments, shared_by_all, stream);
+  hand_out(segments, layers.size(), stream);
+}
+
+void Batch::run_layer(size_t layer, float* stream) {
+  for (size_t sublayer : {2 * layer, 2 * layer + 1})
+    run_with_steps(pass_, *model_->sublayers[sublayer], model_->adapters[sublayer], sublayer, stream);
+  model_->layer_ends[layer]->run(pass_, stream);
+}
+
+// The other rows of the stream become zeros.
+void Batch::run_for_outputs(const std::vector<Segment>& segments, size_t first_layer, float* stream) {
+  const size_t hidden = model_->shape.hidden;
+  const std::vector<Row> all = std::exchange(pass_.rows, {});
+  auto end = all.begin();
+  for (const Segment& segment : segments) {
+    end += segment.tokens.size();
+    pass_.rows.insert(pass_.rows.end(), end - segment.outputs, end);
+  }
+  const size_t count = pass_.rows.size();
+  float* own = output_stream_.reserve(count * hidden);
+  for (size_t i = 0; i < count; ++i) std::copy_n(stream + pass_.rows[i].index * hidden, hidden, own + i * hidden);
+  for (size_t layer = first_layer; count && layer < model_->shape.layers.size(); ++layer) run_layer(layer, own);
+  std::fill_n(stream, all.size() * hidden, 0.0f);
+  for (size_t i = 0; i < count; ++i) std::copy_n(own + i * hidden, hidden, stream + pass_.rows[i].index * hidden);
+}
+
+void Batch::hand_out(const std::vector<Segment>& segments, size_t layer, const float* stream) {
+  const size_t hidden = model_->shape.hidden;
+  const bool is_final = layer == model_->shape.layers.size();
+  for (const Segment& segment : segments) {
+    const size_t values = segment.tokens.size() * hidden;
+    for (size_t tap = 0; tap < segment.taps.size(); ++tap) {
+      if (size_t(segment.taps[tap]) != layer) continue;
+      float* tapped = segment.tapped + tap * values;
+      std::copy_n(stream, values, tapped);
+      for (size_t at = 0; is_final && at < values; at += hidden)
+        pass_.normalize(tapped + at, int(hidden), model_->norm);
+    }
+    if (segment.stream && is_final) std::copy_n(stream, values, segment.stream);
+    stream += values;
   }
 }
 
 // The model's head serves all sequences at once, and then each gets the rows that it has added.
 void Batch::project_logits(const std::vector<Segment>& segments, const float* stream) {
   const size_t hidden = model_->shape.hidden;
-  float* gathered = pass_.gathered.reserve(pass_.rows.size() * hidden);
+  size_t outputs = 0;
+  for (const Segment& segment : segments) outputs += segment.outputs;
+  float* gathered = pass_.gathered.reserve(outputs * hidden);
   std::vector<float*> logits;
   for (const Segment& segment : segments) {
     stream += segment.tokens.size() * hidden;

@@ -16,12 +16,22 @@ class Sequence;
 
 struct Row {
   Sequence* sequence;
-  int node;              // in its sequence's pending tree
+  int node;              // in its sequence's pending tree; -1 if it only reads that sequence's cache
+  int position;
   int index;             // in the batch
   const uint8_t* steps;  // [sublayers]; null runs everything
 
   Step step(size_t sublayer) const { return steps ? Step(steps[sublayer]) : kRun; }
 };
+
+// One sequence's rows among those that run a block.
+struct Span {
+  Sequence& sequence;
+  int first, end;
+};
+
+// Below this many values, waking the other threads costs more than it saves.
+constexpr int kParallelValues = 8192;
 
 // A product takes its rows in tiles of this many or more, but fewer than twice as many: enough to
 // hide the reading of the weights, and few enough for their inputs to stay in the L2 cache.
@@ -44,6 +54,22 @@ struct Activations {
   }
 };
 
+class ActivationSpace {
+ public:
+  Activations reserve(size_t rows, int columns) {
+    return {columns, values_.reserve(rows * columns), blocks_.reserve(rows * columns / kBlock)};
+  }
+
+ private:
+  Scratch<float> values_;
+  Scratch<ActivationBlock> blocks_;
+};
+
+struct Projection {
+  const Matrix* matrix;  // null to leave it out
+  const Vector* bias = nullptr;
+};
+
 class Pass {
  public:
   // What one row's attention sees.
@@ -58,7 +84,32 @@ class Pass {
   // Makes x, [rows][columns], the input of the next products. It is normalised if there is a norm.
   Activations prepare(const float* x, int columns, const float* norm);
   // Room for one product's output as the input of the next.
-  Activations intermediate(int columns) { return intermediate_.reserve(rows.size(), columns); }
+  Activations intermediate(int columns) { return intermediate(columns, rows.size()); }
+  Activations intermediate(int columns, size_t count) { return intermediate_.reserve(count, columns); }
+  // Copies one of the pass's rows into a tile of another input.
+  void copy_row(const Activations& from, int row, const Activations& to, Tile tile, int place,
+                bool with_floats) const;
+
+  template <class Visit> void each_span(const Visit& visit) const {
+    for (int first = 0, end = 0, count = int(rows.size()); first < count; first = end) {
+      while (end < count && rows[end].sequence == rows[first].sequence) ++end;
+      visit(Span{*rows[first].sequence, first, end});
+    }
+  }
+  // These two use all threads where there are enough values. A share is whole blocks of columns.
+  template <class Work> void each_row(int columns, const Work& work) {
+    const int count = int(rows.size());
+    if (size_t(count) * columns >= kParallelValues) return pool.run(count, [&](int row, int) { work(row); });
+    for (int row = 0; row < count; ++row) work(row);
+  }
+  template <class Work> void each_share(int count, int columns, const Work& work) {
+    const int blocks = columns / kBlock;
+    const int tasks = size_t(count) * columns < kParallelValues ? 1 : std::min(pool.threads(), blocks);
+    pool.run(tasks, [&](int task, int) {
+      const int first = blocks * task / tasks, end = blocks * (task + 1) / tasks;
+      work(first * kBlock, (end - first) * kBlock);
+    });
+  }
 
   // Calls work(panel, tile) for all of each, on all threads. `matrix` is one of the product's.
   template <class Work> void each_panel(const Matrix& matrix, int panels, const Work& work) {
@@ -70,6 +121,8 @@ class Pass {
     kernels.multiply({matrix.panels[panel], matrix.format->packing, input.columns / kBlock, tile.rows,
                       input.blocks_of(tile), input.values + size_t(tile.first) * input.columns, out});
   }
+  // Matrices that share an input. Their outputs lie side by side in `projected`, which it returns.
+  float* project(std::initializer_list<Projection> parts, const Activations& input);
   // A panel's output is exactly one block of the next input, so it is rounded on the spot.
   void hand_on(const float* out, int panel, Tile tile, const Activations& next,
                const Matrix& reader) const;
@@ -86,23 +139,19 @@ class Pass {
   const float* inputs = nullptr;  // of a draft head's attention, in place of the stream
   RopeAngles angles;
   Scratch<float> projected, mixed, scores, gathered, estimates;
+  Scratch<float> layer_inputs;  // [the batch's rows][layers][Shape::layer_embedding]
+  ActivationSpace routed;       // rows, in the order of their experts
   std::vector<int> paths;
   std::vector<View> views;
 
  private:
-  struct ActivationSpace {
-    Scratch<float> values;
-    Scratch<ActivationBlock> blocks;
-
-    Activations reserve(size_t rows, int columns) {
-      return {columns, values.reserve(rows * columns), blocks.reserve(rows * columns / kBlock)};
-    }
-  };
-
+  int tiles() const { return std::max(int(rows.size()) / kTileRowsLeast, 1); }
+  Tile tile_at(int i) const {
+    const int count = int(rows.size()), first = count * i / tiles();
+    return {first, count * (i + 1) / tiles() - first};
+  }
   template <class Visit> void each_tile(const Visit& visit) const {
-    const int count = int(rows.size()), tiles = std::max(count / kTileRowsLeast, 1);
-    for (int i = 0; i < tiles; ++i)
-      visit(Tile{count * i / tiles, count * (i + 1) / tiles - count * i / tiles});
+    for (int i = 0; i < tiles(); ++i) visit(tile_at(i));
   }
 
   ActivationSpace input_, intermediate_;

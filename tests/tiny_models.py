@@ -27,7 +27,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 
-_COMMON = {
+COMMON = {
     "hidden_size": 64,
     "intermediate_size": 96,
     "num_hidden_layers": 2,
@@ -125,10 +125,10 @@ def write_tiny_checkpoint(folder, *, seed=0, family="llama", **config_overrides)
     """A float32 checkpoint, written without torch."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = _COMMON | _FAMILY_SETTINGS[family] | config_overrides
+    config = COMMON | _FAMILY_SETTINGS[family] | config_overrides
     (folder / "config.json").write_text(json.dumps(config))
     save_file(_random_weights(config, seed), folder / "model.safetensors", {"format": "pt"})
-    _write_text_files(folder)
+    write_text_files(folder)
     return folder
 
 
@@ -136,7 +136,7 @@ def write_transformers_checkpoint(folder, family, **config_overrides) -> Path:
     """The same model, with its configuration and weights as transformers saves them."""
     import transformers
 
-    config = _COMMON | _FAMILY_SETTINGS[family] | config_overrides
+    config = COMMON | _FAMILY_SETTINGS[family] | config_overrides
     weights = _random_weights(config, seed=0)
     config = json.loads(json.dumps(config))  # transformers edits the nested settings
     model = transformers.AutoModelForCausalLM.from_config(
@@ -146,7 +146,7 @@ def write_transformers_checkpoint(folder, family, **config_overrides) -> Path:
         parameter.detach().numpy()[...] = weights.pop(name)
     assert not weights
     model.save_pretrained(folder)
-    _write_text_files(Path(folder))
+    write_text_files(Path(folder))
     return Path(folder)
 
 
@@ -273,7 +273,7 @@ def _random_weights(config, seed):
     return weights
 
 
-def _write_text_files(folder):
+def write_text_files(folder):
     tokens = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     merges = []
     for word in _WORDS.split():

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 from edgespec.backends.contract import Backend
 from edgespec.backends.native.extension import chosen_kernels, why_not_native
 from edgespec.backends.onnx.graphs import PACKING_SINCE
+from edgespec.bundle.architecture import Architecture
 from edgespec.bundle.graph_names import PACKED
 from edgespec.bundle.kinds import Kind
 from edgespec.bundle.layout import with_cache
@@ -35,6 +36,14 @@ class Choice:
     backend: str
     reason: str
     is_slower: bool = False  # than what this kind of source usually gets
+
+
+def check_has_graphs(name: str, architecture: Architecture) -> None:
+    if reason := architecture.why_no_graph():
+        raise UsageError(
+            f"{name} has no ONNX graph, since {reason}: run it on the native backend, or with "
+            "--backend gguf, which also has --provider gpu"
+        )
 
 
 class Hardware:
@@ -94,15 +103,22 @@ class Hardware:
 
         return open_gguf(cast("GgufFile", source), self.provider, self.threads, context, kv)
 
-    def open_native(self, tensors: Tensors, context: int) -> NativeBackend:
+    def open_native(
+        self, tensors: Tensors, context: int, target: Backend | None = None
+    ) -> NativeBackend:
+        """`target` is that of a draft head."""
         kernels = chosen_kernels()
         from edgespec.backends.native.backend import NativeBackend
 
-        return NativeBackend(tensors, pool=self._pool, kernels=kernels, context=context)
+        lender = cast("NativeBackend | None", target)
+        return NativeBackend(
+            tensors, pool=self._pool, kernels=kernels, context=context, target=lender
+        )
 
     def _open_onnx(self, source: Bundled, context: int, kv: str | None) -> Backend:
         from edgespec.backends.onnx.backend import OnnxBackend
 
+        check_has_graphs(source.model.source, source.model.architecture)
         if kv in ("int4", "zipcache"):
             raise UsageError(f"kv={kv} needs the native backend; onnx takes auto, int8 or f16")
         backend = OnnxBackend(

@@ -90,9 +90,13 @@ class Segment:
     steps: Steps | None = None  # only for a backend that `SkipsLayers`
     # The rest only for `native`.
     stream: NDArray[np.float32] | None = None  # [tokens, hidden]: the embeddings, then the result
-    taps: Sequence[int] = ()  # layers, whose outputs are wanted
+    taps: Sequence[
+        int
+    ] = ()  # layers, whose outputs are wanted. One past the last is the final norm
     tapped: NDArray[np.float32] | None = None  # becomes [taps, tokens, hidden]
     inputs: NDArray[np.float32] | None = None  # [tokens, 2 * hidden], for a draft head's attention
+    settled: int = 0  # the first tokens: a chain that will be committed, and not rewound to
+    lender: Cache | None = None  # the target's, for a draft head that has no cache of its own
 
 
 class Backend(Protocol):
@@ -106,6 +110,9 @@ class Backend(Protocol):
     row_counts: tuple[int, ...]  # ascending, if a pass is padded to one of a few sizes
     max_sequences: int  # at a time. Above 1, each has a `SharedCache`
     checkpoint_bytes: int  # that a sequence may spend on checkpoints; 0 if it needs none
+    is_recurrent: bool  # it rewinds only within its last pass, to tokens that were not settled
+    # What 1, 2, ... rows add to a pass by the experts that they wake, if each chose at random.
+    expert_costs: Sequence[float]
 
     @property
     def cache_bytes(self) -> int:
@@ -137,6 +144,8 @@ class SingleSequence(Backend, Cache, ABC):
     """An engine that has one cache, and so is its own. A new cache ends the one before."""
 
     batch_invariant, max_sequences, checkpoint_bytes = False, 1, 0
+    is_recurrent = False
+    expert_costs: Sequence[float] = ()
     _vocabulary: int
 
     @property

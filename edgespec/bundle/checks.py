@@ -6,6 +6,7 @@ import stat
 from pathlib import Path
 
 from edgespec.bundle import layout
+from edgespec.bundle.limits import check_architecture
 from edgespec.bundle.manifest import (
     BLOCK,
     MANIFEST_NAME,
@@ -88,7 +89,7 @@ def _check_file(folder: Path, name: str, record: FileRecord) -> None:
 
 def _check_model(model: StoredModel, file_size: int, where: str) -> None:
     architecture = model.architecture
-    layout.check_architecture(architecture, where)
+    check_architecture(architecture, where)
     for plan in (model.kv_bits, model.auto_kv_bits or model.kv_bits):
         if len(plan) != len(architecture.layers) or any(
             bits not in _KV_BITS for pair in plan for bits in pair
@@ -109,6 +110,8 @@ def _check_early_exit(manifest: Manifest, where: str) -> None:
     if (early_exit := manifest.early_exit) is None:
         return
     order, architecture = early_exit.order, manifest.target.architecture
+    if reason := architecture.why_no_early_exit():
+        raise EdgespecError(f"{where}: the target cannot skip layers, since {reason}")
     if len(set(order)) < len(order) or max(order, default=0) >= 2 * len(architecture.layers):
         raise EdgespecError(f"{where}: order must hold distinct sublayers of the target")
     if not all(x.speedup >= 1 and x.kl >= 0 and 0 <= x.agreement <= 1 for x in early_exit.losses):
@@ -129,7 +132,7 @@ def _check_tensors(
     for name, tensor in model.tensors.items():
         if name not in shapes:
             raise EdgespecError(f"{where}: tensor {name!r:.80} is unknown")
-        _check_tensor(tensor, shapes[name], f"{where}: tensor {name}")
+        _check_tensor(tensor, shapes[name], layout.is_routed(name), f"{where}: tensor {name}")
         extents.append((tensor.offset, tensor.offset + tensor.value_bytes, name))
         if tensor.scales_offset is not None:
             extents.append((tensor.scales_offset, tensor.scales_offset + tensor.scale_bytes, name))
@@ -143,11 +146,11 @@ def _check_tensors(
             raise EdgespecError(f"{where}: tensors {first} and {second} overlap")
 
 
-def _check_tensor(tensor: Tensor, shape: layout.Shape, where: str) -> None:
+def _check_tensor(tensor: Tensor, shape: layout.Shape, is_routed: bool, where: str) -> None:
     if tensor.shape != shape:
         raise EdgespecError(f"{where} has shape {list(tensor.shape[:8])}, not {list(shape)}")
     allowed = layout.MATRIX_PRECISIONS if len(shape) == 2 else ("f32",)
-    if tensor.precision not in allowed:
+    if tensor.precision not in allowed and not (is_routed and tensor.precision == "mxfp4"):
         raise EdgespecError(f"{where} is {tensor.precision}, not {' or '.join(allowed)}")
     if (tensor.scales_offset is not None) != (tensor.precision in ("int4", "int8")):
         raise EdgespecError(f"{where} must have scales exactly when it is int4 or int8")

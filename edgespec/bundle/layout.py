@@ -1,72 +1,131 @@
-"""Which architectures a bundle can hold, and the tensors that each needs."""
+"""The tensors that an architecture needs. `docs/bundle-format.md` says what each does."""
 
 import dataclasses
 from collections.abc import Container, Iterable
 
-from edgespec.bundle.manifest import BLOCK, Architecture, Attention, Dense, Precision, StoredModel
-from edgespec.errors import EdgespecError
+from edgespec.bundle.architecture import (
+    Architecture,
+    Attention,
+    Convolution,
+    DeltaNet,
+    Experts,
+    FeedForward,
+    Mixer,
+)
+from edgespec.bundle.manifest import Precision, StoredModel
 
 Shape = tuple[int, ...]
 
 ALIGNMENT = 64  # of every array in a weight file
 MATRIX_PRECISIONS: tuple[Precision, ...] = ("int4", "int8", "f16")
 TRIMMED_HEAD = "trimmed_head"
+LAYER_EMBEDDING = "layer_embedding"
+MTP = "mtp."
 _KV_BITS = {"auto": 4, "f16": 16, "int8": 8, "int4": 4, "zipcache": 4}
 KV_MODES = tuple(_KV_BITS)
 # Of `auto`. With the precise window's share, it leaves a third of 16 bits at 2,048 tokens.
 EIGHT_BIT_SHARE = 0.07
 
-MAX_LAYERS = 512
-MAX_WIDTH = 1 << 17
-MAX_HEADS = 1024
-MAX_HEAD_DIM = 512
-MAX_VOCABULARY = 1 << 21
-MAX_CONTEXT = 1 << 24
-MAX_ROTARIES = 8
-# Runtimes compute in float32, where anything outside these is zero or infinite after one product.
-SMALLEST_FACTOR, LARGEST_FACTOR = 1e-18, 1e18
-
-OPTIONAL_LAYER_TENSORS = frozenset(
-    {"q_bias", "k_bias", "v_bias", "o_bias", "q_norm", "k_norm"}
-    | {"attention_out_norm", "ffn_out_norm"}
+_OPTIONAL = frozenset(
+    {"head", "q_bias", "k_bias", "v_bias", "o_bias", "q_norm", "k_norm", "sinks", "output_scale"}
+    | {"attention_out_norm", "ffn_out_norm", "shared_gate", "shared_out_norm"}
+    | {"router_norm", "router_bias", "choice_bias", "expert_scales"}
+    | {"expert_norm", "expert_out_norm", "expert_gate_bias", "expert_up_bias", "expert_down_bias"}
 )
+# Small matrices whose errors are not averaged away, so that they are never rounded to integers.
+_DELICATE = ("router", "delta_a", "delta_b")
 
 
 def tensor_shapes(architecture: Architecture) -> dict[str, Shape]:
     """Every tensor that such a model may have, but the trimmed head, in the order of use."""
     a = architecture
     shapes: dict[str, Shape] = {"embedding": (a.vocabulary, a.hidden)}
-    for index, (mixer, ffn) in enumerate(zip(a.mixers, a.ffns, strict=True)):
-        layer = _attention_shapes(mixer, a.hidden) | _dense_shapes(ffn, a.hidden)
-        shapes |= {f"layers.{index}.{part}": shape for part, shape in layer.items()}
-    return shapes | {"norm": (a.hidden,), "head": (a.vocabulary, a.hidden)}
+    if width := a.layer_embedding * len(a.layers):
+        shapes[LAYER_EMBEDDING] = a.vocabulary, width
+        shapes |= {"layer_projection": (width, a.hidden)}
+        shapes |= {"layer_projection_norm": (a.layer_embedding,)}
+    for index in range(len(a.layers)):
+        shapes |= {f"layers.{index}.{part}": s for part, s in layer_shapes(a, index).items()}
+    shapes |= {"norm": (a.hidden,), "head": (a.vocabulary, a.hidden)}
+    if a.mtp:
+        drafting: dict[str, Shape] = dict.fromkeys(("token_norm", "state_norm"), (a.hidden,))
+        drafting |= {"fuse": (a.hidden, 2 * a.hidden), **layer_shapes(a.of_mtp(), 0)}
+        drafting["norm"] = (a.hidden,)
+        shapes |= {MTP + part: shape for part, shape in drafting.items()}
+    return shapes
 
 
-def _attention_shapes(block: Attention, hidden: int) -> dict[str, Shape]:
-    queries, keys = block.heads * block.head_dim, block.kv_heads * block.head_dim
+def layer_shapes(a: Architecture, index: int) -> dict[str, Shape]:
+    shapes = mixer_shapes(a, a.mixers[index]) | _ffn_shapes(a.ffns[index], a.hidden)
+    if width := a.layer_embedding:
+        shapes |= {"embedding_gate": (width, a.hidden), "embedding_out": (a.hidden, width)}
+        shapes["embedding_norm"] = (a.hidden,)
+    return shapes | {"output_scale": (1,)}
+
+
+def mixer_shapes(a: Architecture, mixer: Mixer) -> dict[str, Shape]:
+    hidden = a.hidden
+    shapes: dict[str, Shape] = {"attention_norm": (hidden,)}
+    if isinstance(mixer, Convolution):
+        convolution = {"conv_in": (3 * hidden, hidden), "conv": (hidden * mixer.taps,)}
+        return shapes | convolution | {"o": (hidden, hidden)}
+    if isinstance(mixer, DeltaNet):
+        return shapes | _delta_shapes(mixer, hidden)
+    return shapes | _attention_shapes(mixer, a)
+
+
+def _attention_shapes(block: Attention, a: Architecture) -> dict[str, Shape]:
+    width, keys = block.heads * block.head_dim, block.kv_heads * block.head_dim
+    rows = {"q": width * (1 + a.gated_attention)}
+    if block.kv_source is None:
+        rows |= dict.fromkeys("k" if block.keys_as_values else "kv", keys)
     return {
-        "attention_norm": (hidden,),
-        "q": (queries, hidden),
-        "k": (keys, hidden),
-        "v": (keys, hidden),
-        "q_bias": (queries,),
-        "k_bias": (keys,),
-        "v_bias": (keys,),
-        "q_norm": (block.head_dim,),
-        "k_norm": (block.head_dim,),
-        "o": (hidden, queries),
-        "o_bias": (hidden,),
-        "attention_out_norm": (hidden,),
+        **{part: (count, a.hidden) for part, count in rows.items()},
+        **{f"{part}_bias": (count,) for part, count in rows.items()},
+        **{f"{part}_norm": (block.head_dim,) for part in rows if part != "v"},
+        "sinks": (block.heads,),
+        "o": (a.hidden, width),
+        "o_bias": (a.hidden,),
+        "attention_out_norm": (a.hidden,),
     }
 
 
-def _dense_shapes(block: Dense, hidden: int) -> dict[str, Shape]:
+def _delta_shapes(block: DeltaNet, hidden: int) -> dict[str, Shape]:
+    heads, values = block.value_heads, block.value_heads * block.value_dim
     return {
-        "ffn_norm": (hidden,),
-        "gate": (block.intermediate, hidden),
-        "up": (block.intermediate, hidden),
-        "down": (hidden, block.intermediate),
-        "ffn_out_norm": (hidden,),
+        "delta_qkv": (block.channels, hidden),
+        "delta_z": (values, hidden),
+        "delta_b": (heads, hidden),
+        "delta_a": (heads, hidden),
+        "conv": (block.channels * block.taps,),
+        "delta_a_bias": (heads,),
+        "delta_rate": (heads,),
+        "delta_norm": (block.value_dim,),
+        "o": (hidden, values),
+    }
+
+
+def _ffn_shapes(block: FeedForward, hidden: int) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {"ffn_norm": (hidden,)}
+    if width := block.shared if isinstance(block, Experts) else block.intermediate:
+        shapes |= {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    if isinstance(block, Experts):
+        shapes |= _expert_shapes(block, hidden)
+    return shapes | {"ffn_out_norm": (hidden,)}
+
+
+def _expert_shapes(block: Experts, hidden: int) -> dict[str, Shape]:
+    """A matrix holds one expert's rows after another's."""
+    inward = block.count * block.intermediate, hidden
+    matrices = {"expert_gate": inward, "expert_up": inward}
+    matrices["expert_down"] = block.count * hidden, block.intermediate
+    shared = ("shared_gate", "shared_out_norm") if block.shared else ()
+    return {
+        **dict.fromkeys((*shared, "router_norm", "expert_norm", "expert_out_norm"), (hidden,)),
+        "router": (block.count, hidden),
+        **dict.fromkeys(("router_bias", "choice_bias", "expert_scales"), (block.count,)),
+        **matrices,
+        **{f"{name}_bias": shape[:1] for name, shape in matrices.items()},
     }
 
 
@@ -76,9 +135,19 @@ def adapter_shapes(sublayers: Iterable[int], hidden: int, rank: int) -> dict[str
     return {f"adapters.{s}.{part}": shape for s in sublayers for part, shape in parts.items()}
 
 
+def part_of(name: str) -> str:
+    """A tensor's name within its layer."""
+    return name.rpartition(".")[2]
+
+
 def head_name(tensor_names: Container[str]) -> str:
     """The matrix that makes the logits."""
     return next(name for name in (TRIMMED_HEAD, "head", "embedding") if name in tensor_names)
+
+
+def tables(tensor_names: Container[str]) -> list[str]:
+    """The matrices whose rows are looked up, at no cost in time."""
+    return [name for name in ("embedding", LAYER_EMBEDDING) if name in tensor_names]
 
 
 def has_separable_key_bias(tensor_names: Container[str], layer: int) -> bool:
@@ -87,58 +156,23 @@ def has_separable_key_bias(tensor_names: Container[str], layer: int) -> bool:
 
 
 def is_optional(name: str) -> bool:
-    return name == "head" or name.rpartition(".")[2] in OPTIONAL_LAYER_TENSORS
+    return part_of(name) in _OPTIONAL
 
 
-def check_architecture(architecture: Architecture, where: str) -> None:
-    """Refuse numbers that no backend can run. `where` begins the message."""
+def is_delicate(name: str) -> bool:
+    return part_of(name) in _DELICATE
 
-    def within(name: str, value: float, lowest: float, highest: float) -> None:
-        if not lowest <= value <= highest:
-            raise EdgespecError(f"{where}: {name} is {value}, outside {lowest} to {highest}")
 
-    def in_blocks(name: str, width: int) -> None:
-        if width % BLOCK:
-            raise EdgespecError(f"{where}: the {name} size, {width}, is not a multiple of {BLOCK}")
-        within(name, width, BLOCK, MAX_WIDTH)
-
-    a = architecture
-    within("vocabulary", a.vocabulary, 1, MAX_VOCABULARY)
-    within("context", a.context, 1, MAX_CONTEXT)
-    within("the number of layers", len(a.layers), 1, MAX_LAYERS)
-    within("the number of rotaries", len(a.rotaries), 0, MAX_ROTARIES)
-    within("norm_epsilon", a.norm_epsilon, SMALLEST_FACTOR, 1)
-    within("embedding_scale", a.embedding_scale, SMALLEST_FACTOR, LARGEST_FACTOR)
-    within("attention_softcap", a.attention_softcap or 1, SMALLEST_FACTOR, LARGEST_FACTOR)
-    within("logit_softcap", a.logit_softcap or 1, SMALLEST_FACTOR, LARGEST_FACTOR)
-    in_blocks("hidden", a.hidden)
-    for index in (layer.rotary for layer in a.layers if layer.rotary is not None):
-        within("a layer's rotary", index, 0, len(a.rotaries) - 1)
-    for mixer, ffn in zip(a.mixers, a.ffns, strict=True):
-        heads, kv_heads, head_dim = mixer.heads, mixer.kv_heads, mixer.head_dim
-        within("heads", heads, 1, MAX_HEADS)
-        within("kv_heads", kv_heads, 1, heads)
-        within("head_dim", head_dim, 2, MAX_HEAD_DIM)
-        within("attention_scale", mixer.scale, SMALLEST_FACTOR, LARGEST_FACTOR)
-        within("a layer's window", mixer.window, 0, MAX_CONTEXT)
-        in_blocks("ffn", ffn.intermediate)
-        in_blocks("heads * head_dim", heads * head_dim)
-        if head_dim % 2:
-            raise EdgespecError(f"{where}: head_dim is {head_dim}, and must be even")
-        if heads % kv_heads:
-            raise EdgespecError(f"{where}: {heads} heads cannot share {kv_heads} kv_heads evenly")
-        within("the number of rotary frequencies", mixer.pairs, 0, head_dim // 2)
-    for rotary in a.rotaries:
-        within("the number of rotary frequencies", len(rotary.frequencies), 1, MAX_HEAD_DIM // 2)
-        within("a rotary's scale", rotary.scale, SMALLEST_FACTOR, LARGEST_FACTOR)
-        for frequency in rotary.frequencies:
-            within("a rotary frequency", frequency, 0, LARGEST_FACTOR)
+def is_routed(name: str) -> bool:
+    """Whether it is a matrix of which a token reads only its own experts' rows."""
+    return part_of(name) in ("expert_gate", "expert_up", "expert_down")
 
 
 def with_cache(model: StoredModel, mode: str) -> StoredModel:
     """Unmeasured, `auto` gives 8 bits to the first layers' keys, as export does on SmolLM2."""
     uniform = ((_KV_BITS[mode], _KV_BITS[mode]),) * len(model.kv_bits)
-    precise = int(EIGHT_BIT_SHARE * 2 * len(uniform))
-    usual = ((8, 4),) * precise + uniform[precise:]
+    cached = list(model.architecture.cached)
+    precise = cached[: int(EIGHT_BIT_SHARE * 2 * len(cached))]
+    usual = tuple((8, 4) if layer in precise else bits for layer, bits in enumerate(uniform))
     bits = (model.auto_kv_bits or usual) if mode == "auto" else uniform
     return dataclasses.replace(model, kv_bits=bits, zipcache=mode == "zipcache")

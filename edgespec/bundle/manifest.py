@@ -5,106 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from edgespec.bundle.architecture import Architecture
 from edgespec.integrity import OpenFile
 
 MANIFEST_NAME = "edgespec.json"
 VERSION = 3  # the earlier ones lack only fields that have defaults
 BLOCK = 32  # weights that share one scale
 
-Precision = Literal["int4", "int8", "f16", "f32"]
-BITS: dict[Precision, int] = {"int4": 4, "int8": 8, "f16": 16, "f32": 32}
+Precision = Literal["int4", "int8", "f16", "f32", "mxfp4"]
+BITS: dict[Precision, int] = {"int4": 4, "int8": 8, "f16": 16, "f32": 32, "mxfp4": 4}
 Method = Literal["skipdecode", "paper-order skipdecode", "lora-drop"]
-
-
-@dataclass(frozen=True)
-class Rotary:
-    """Pair i of a head, (x[i], x[i + pairs]), rotates by position * frequencies[i]."""
-
-    frequencies: tuple[float, ...]  # one a pair; dimensions past 2 * pairs do not rotate
-    scale: float = 1.0  # multiplies cosine and sine
-
-
-@dataclass(frozen=True)
-class Layer:
-    window: int = 0  # positions that a token sees, itself included; 0 is all
-    rotary: int | None = 0  # index into Architecture.rotaries
-    # Where these are None, the layer has the architecture's.
-    heads: int | None = None
-    kv_heads: int | None = None
-    head_dim: int | None = None
-    ffn: int | None = None
-    attention_scale: float | None = None
-
-
-@dataclass(frozen=True)
-class Attention:
-    """A kind of mixer."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    softcap: float
-    window: int
-    rope: Rotary | None
-
-    @property
-    def pairs(self) -> int:
-        """Of a head's channels, that rope rotates."""
-        return len(self.rope.frequencies) if self.rope else 0
-
-
-@dataclass(frozen=True)
-class Dense:
-    """A kind of feed-forward part."""
-
-    intermediate: int
-    activation: str
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """A decoder, with the differences between model families already absorbed."""
-
-    hidden: int
-    ffn: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocabulary: int
-    context: int
-    norm_epsilon: float
-    attention_scale: float
-    layers: tuple[Layer, ...]
-    rotaries: tuple[Rotary, ...]
-    activation: Literal["silu", "gelu_tanh"] = "silu"
-    embedding_scale: float = 1.0
-    attention_softcap: float = 0.0  # 0 is none
-    logit_softcap: float = 0.0
-
-    @cached_property
-    def mixers(self) -> list[Attention]:
-        """By layer. Whatever runs a model reads its shapes here and in `ffns`."""
-        return [
-            Attention(
-                layer.heads or self.heads,
-                layer.kv_heads or self.kv_heads,
-                layer.head_dim or self.head_dim,
-                layer.attention_scale or self.attention_scale,
-                self.attention_softcap,
-                layer.window,
-                None if layer.rotary is None else self.rotaries[layer.rotary],
-            )
-            for layer in self.layers
-        ]
-
-    @cached_property
-    def ffns(self) -> list[Dense]:
-        return [Dense(layer.ffn or self.ffn, self.activation) for layer in self.layers]
 
 
 @dataclass(frozen=True)
@@ -113,6 +26,7 @@ class Tensor:
 
     Matrices are [outputs, inputs]. Integer values are unsigned with a zero point of 8 or 128, low
     nibble first, and have float16 scales [outputs, inputs / BLOCK]: the layout of MatMulNBits.
+    `mxfp4`, which only experts have, lies as in a GGUF file.
     """
 
     precision: Precision
@@ -123,11 +37,12 @@ class Tensor:
     @property
     def format(self) -> str:
         """How the native backend reads its rows."""
-        return self.precision
+        return "MXFP4" if self.precision == "mxfp4" else self.precision
 
     @property
     def value_bytes(self) -> int:
-        return math.prod(self.shape) * BITS[self.precision] // 8
+        exponents = math.prod(self.shape) // BLOCK if self.precision == "mxfp4" else 0
+        return math.prod(self.shape) * BITS[self.precision] // 8 + exponents
 
     @property
     def scale_bytes(self) -> int:
@@ -142,12 +57,9 @@ class Tensor:
 class StoredModel:
     """One model: a weight file, and the ONNX graphs over it.
 
-    Tensors: `embedding`, `norm`, `head` (absent when tied to the embedding), and for layer i
-    `layers.i.` + `attention_norm`, `q`, `k`, `v`, `o`, `ffn_norm`, `gate`, `up`, `down`. A layer
-    may also have `q_bias`, `k_bias`, `v_bias`, `o_bias`, `q_norm` and `k_norm` (over a head, before
-    the rotation), and `attention_out_norm` and `ffn_out_norm` (before the residual sum). Norms
-    and biases are f32, and every norm is x / rms(x) * weight. A draft may have `trimmed_head`:
-    the head's rows for the first tokens of its ranking, which its graphs use instead.
+    `layout.tensor_shapes` names its tensors. `head` is absent when it is tied to the embedding.
+    Vectors are f32, and every norm is x / rms(x) * weight. A draft may have `trimmed_head`: the
+    head's rows for the first tokens of its ranking, which its graphs use instead.
     """
 
     source: str  # a hub id, or a folder's name

@@ -1,7 +1,6 @@
 """Opens a bundle, which may have come from anywhere, and reads its tensors."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 
 from edgespec.bundle.checks import check_bundle, size_inside
 from edgespec.bundle.manifest import (
-    BLOCK,
     MANIFEST_NAME,
     Adapters,
     Bundle,
@@ -23,7 +21,7 @@ from edgespec.bundle.parsing import MAX_MANIFEST_BYTES, parse_manifest
 from edgespec.errors import EdgespecError
 from edgespec.integrity import OpenFile, check_seal, file_digest
 
-_STORED_TYPES: dict[Precision, str] = {"int4": "u1", "int8": "u1", "f16": "<f2", "f32": "<f4"}
+_FLOAT_TYPES: dict[Precision, str] = {"f16": "<f2", "f32": "<f4"}
 StoredRows = tuple[NDArray[Any], NDArray[np.float16] | None]  # values, and any scales
 
 
@@ -100,15 +98,15 @@ def read_tensor(
     if step != 1:
         raise ValueError("rows must be consecutive")
 
-    def read(offset: int, dtype: str, per_element: int) -> NDArray[Any]:
-        row_shape = [columns // per_element for columns in tensor.shape[1:]]
+    def read(offset: int, size: int, dtype: str) -> NDArray[Any]:
+        row_bytes = size // tensor.shape[0]
+        row_shape = [row_bytes // np.dtype(dtype).itemsize] * (len(tensor.shape) - 1)
         array = np.empty((max(stop - start, 0), *row_shape), dtype)
         if array.size:
-            file.read_into(array.data, offset + start * math.prod(row_shape) * array.itemsize)
+            file.read_into(array.data, offset + start * row_bytes)
         return array
 
-    weights_per_value = 2 if tensor.precision == "int4" else 1
-    values = read(tensor.offset, _STORED_TYPES[tensor.precision], weights_per_value)
+    values = read(tensor.offset, tensor.value_bytes, _FLOAT_TYPES.get(tensor.precision, "u1"))
     if tensor.scales_offset is None:
         return values, None
-    return values, read(tensor.scales_offset, "<f2", BLOCK)
+    return values, read(tensor.scales_offset, tensor.scale_bytes, "<f2")

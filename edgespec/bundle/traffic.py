@@ -3,28 +3,37 @@
 import math
 from collections import Counter
 
+from edgespec.bundle.layout import LAYER_EMBEDDING, MTP, TRIMMED_HEAD, is_routed, mixer_shapes
 from edgespec.bundle.manifest import Adapters, Precision, StoredModel, Tensor
 
 
 def head_of(model: StoredModel) -> Tensor:
-    return model.tensors.get("head", model.tensors["embedding"])
+    return model.tensors.get("head") or model.tensors["embedding"]
 
 
 def pass_bytes(model: StoredModel, head_rows: int = 0) -> int:
     """The weights that one pass reads, with this many of the head's rows, or all for 0."""
     head = head_of(model)
-    return sum(t.nbytes for t in _body(model)) + head.nbytes // head.shape[0] * (
-        head_rows or head.shape[0]
-    )
+    body = sum(_used(model, name, model.tensors[name].nbytes) for name in _body(model))
+    return body + head.nbytes // head.shape[0] * (head_rows or head.shape[0])
+
+
+def routed_bytes(model: StoredModel) -> int:
+    """The part of `pass_bytes` that is a token's own experts."""
+    routed = filter(is_routed, _body(model))
+    return sum(_used(model, name, model.tensors[name].nbytes) for name in routed)
 
 
 def sublayer_bytes(model: StoredModel) -> list[int]:
-    """Of each layer's attention, and then its feed-forward half."""
-    sizes = [0] * (2 * len(model.architecture.layers))
+    """Of each layer's mixer, and then its feed-forward half."""
+    a = model.architecture
+    sizes, mixers = [0] * (2 * len(a.layers)), [mixer_shapes(a, mixer) for mixer in a.mixers]
     for name, tensor in model.tensors.items():
         if name.startswith("layers."):
             _, layer, part = name.split(".")
-            sizes[2 * int(layer) + part.startswith(("ffn", "gate", "up", "down"))] += tensor.nbytes
+            sizes[2 * int(layer) + (part not in mixers[int(layer)])] += _used(
+                model, name, tensor.nbytes
+            )
     return sizes
 
 
@@ -37,7 +46,8 @@ def adapter_bytes(adapters: Adapters | None) -> int:
 
 def usual_precision(model: StoredModel) -> Precision:
     """That of most matrices."""
-    return Counter(t.precision for t in _body(model) if len(t.shape) == 2).most_common(1)[0][0]
+    tensors = map(model.tensors.__getitem__, _body(model))
+    return Counter(t.precision for t in tensors if len(t.shape) == 2).most_common(1)[0][0]
 
 
 def trimmed_rows(model: StoredModel) -> int:
@@ -47,9 +57,15 @@ def trimmed_rows(model: StoredModel) -> int:
 
 def weight_count(model: StoredModel) -> int:
     """The multiplications that a prompt's token takes, attention aside."""
-    return sum(math.prod(tensor.shape) for tensor in _body(model))
+    return sum(_used(model, name, math.prod(model.tensors[name].shape)) for name in _body(model))
 
 
-def _body(model: StoredModel) -> list[Tensor]:
-    ends = ("embedding", "head", "trimmed_head")
-    return [tensor for name, tensor in model.tensors.items() if name not in ends]
+def _body(model: StoredModel) -> list[str]:
+    ends = ("embedding", "head", TRIMMED_HEAD, LAYER_EMBEDDING)
+    return [name for name in model.tensors if name not in ends and not name.startswith(MTP)]
+
+
+def _used(model: StoredModel, name: str, whole: int) -> int:
+    """One token's share."""
+    experts = is_routed(name) and model.architecture.layers[int(name.split(".")[1])].experts
+    return whole * experts.used // experts.count if experts else whole

@@ -10,7 +10,9 @@ from rich.console import Console
 from typer import Argument
 
 from edgespec.backends.choice import Hardware
+from edgespec.bundle.architecture import Convolution, DeltaNet, Experts, FeedForward, Mixer
 from edgespec.bundle.kinds import kind_of
+from edgespec.bundle.layout import part_of
 from edgespec.cli.flags import AsJson
 from edgespec.cli.terminal import progress_display
 from edgespec.errors import EdgespecError
@@ -25,6 +27,8 @@ from edgespec.report.contents import (
 )
 from edgespec.report.render.printing import Facts, print_facts
 from edgespec.report.render.wording import counted, percent, printable, size
+
+_MOST_NAMES = 24  # beyond that, matrices are named without their layers
 
 
 def inspect(
@@ -95,9 +99,13 @@ def _early_exit_facts(contents: Contents) -> Facts:
 def _model_facts(model: ModelContents) -> Facts:
     shape = model.architecture
     windows = [f"{layer.window:,} tokens" if layer.window else "none" for layer in shape.layers]
-    heads = [f"{a.heads} heads of {a.head_dim}, {a.kv_heads} for KV" for a in shape.mixers]
-    widths = [str(ffn.intermediate) for ffn in shape.ffns]
-    kv_bits = [f"{key}-bit keys and {value}-bit values" for key, value in model.kv_bits]
+    heads, widths = list(map(_mixer, shape.mixers)), list(map(_ffn, shape.ffns))
+    kv_bits = [
+        f"{key}-bit keys and {value}-bit values" if layer in shape.cached else "none"
+        for layer, (key, value) in enumerate(model.kv_bits)
+    ]
+    why_none = shape.why_no_graph()
+    on_onnx = f"{model.onnx_kv_bits} bits on the CPU, 32 on other providers"
     kv_bytes = [f"{size(count)} on {name}" for name, count in model.kv_bytes_a_token.items()]
     precise = ""
     if any(4 in pair for pair in model.kv_bits):
@@ -105,7 +113,8 @@ def _model_facts(model: ModelContents) -> Facts:
     weights: list[str] = [model.weights]
     for precision in sorted(set(model.other_precisions.values())):
         names = [name for name, other in model.other_precisions.items() if other == precision]
-        weights.append(f"{precision} in {', '.join(names)}")
+        shown = names if len(names) <= _MOST_NAMES else dict.fromkeys(map(part_of, names))
+        weights.append(f"{precision} in {', '.join(shown)}")
     return [
         ("Source", model.source),
         ("Parameters", f"{model.parameters:,}"),
@@ -118,11 +127,34 @@ def _model_facts(model: ModelContents) -> Facts:
         ("Weights", "; ".join(weights)),
         ("Read a token", size(model.bytes_a_token)),
         ("KV on native", _by_layer(kv_bits) + precise),
-        ("KV on onnx", f"{model.onnx_kv_bits} bits on the CPU, 32 on other providers"),
+        *([] if why_none else [("KV on onnx", on_onnx)]),
+        *([("Draft head", "its own MTP layer")] if shape.mtp else []),
         ("KV a token", ", ".join(kv_bytes)),
-        ("ONNX graphs", ", ".join(model.graphs.values()) or "none"),
+        (
+            "ONNX graphs",
+            ", ".join(model.graphs.values())
+            or "none" + (f", since {why_none}" if why_none else ""),
+        ),
         ("Licences", ", ".join(model.licences) or "none came with the checkpoint"),
     ]
+
+
+def _mixer(block: Mixer) -> str:
+    if isinstance(block, Convolution):
+        return f"a convolution over {block.taps} tokens"
+    if isinstance(block, DeltaNet):
+        return f"the delta rule, {block.value_heads} heads of {block.key_dim} by {block.value_dim}"
+    cache = (
+        f"{block.kv_heads} for KV" if block.kv_source is None else f"layer {block.kv_source}'s KV"
+    )
+    return f"{block.heads} heads of {block.head_dim}, {cache}"
+
+
+def _ffn(block: FeedForward) -> str:
+    if not isinstance(block, Experts):
+        return str(block.intermediate)
+    shared = f", and a shared one of {block.shared}" if block.shared else ""
+    return f"{block.used} of {block.count} experts of {block.intermediate}{shared}"
 
 
 def _draft_facts(contents: Contents, draft: ModelContents) -> Facts:

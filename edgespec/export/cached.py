@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from edgespec.backends.choice import check_has_graphs
 from edgespec.bundle.kinds import Name, gguf_path, hub_id
 from edgespec.bundle.manifest import Bundle
 from edgespec.bundle.reading import open_bundle, verified
@@ -49,6 +50,7 @@ class CachedExport:
         self._sources, self._progress, self._effort = sources, progress, effort
         self._portable, self._adapter = portable or effort != "none", adapter
         self._checkpoints: list[Checkpoint] = []
+        self.needs_graphs = False  # so that a model with none is refused before the long work
 
     def bundle(self) -> Bundle:
         return self._entry("bundles", _open_bundle, self._fill_bundle)
@@ -115,6 +117,8 @@ class CachedExport:
         from edgespec.export.uncalibrated import write_uncalibrated
 
         target, draft = self._models
+        for model in self._checkpoints if self.needs_graphs else ():
+            check_has_graphs(model.name, model.architecture)
         recipe = Recipe(target.name, draft.name if draft else None, effort=self._effort)
         if not self._portable:
             write_uncalibrated(recipe, target, draft, folder, self._progress, portable=False)

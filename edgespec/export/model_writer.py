@@ -3,17 +3,18 @@
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
 from edgespec.bundle.layout import TRIMMED_HEAD, head_name
 from edgespec.bundle.manifest import Precision, StoredModel, Text
-from edgespec.bundle.reading import Tensors
+from edgespec.bundle.reading import StoredRows, Tensors
 from edgespec.errors import UsageError
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.onnx.graphs import write_graphs
 from edgespec.export.weight_file import (
+    BlockSource,
     Progress,
     Quantizer,
     WeightSource,
@@ -72,7 +73,17 @@ def round_model(
         head = head_name(checkpoint.tensor_names)
         return np.concatenate([checkpoint.read(head, slice(i, i + 1)) for i in ids[rows]])
 
-    return Tensors(model, encoding(tensors, read, quantize))
+    encoded = encoding(tensors, read, quantize)
+
+    def stored(name: str, rows: slice) -> StoredRows:
+        is_kept = tensors[name].precision == "mxfp4"
+        return (
+            (cast(BlockSource, checkpoint).read_blocks(name, rows), None)
+            if is_kept
+            else encoded(name, rows)
+        )
+
+    return Tensors(model, stored)
 
 
 def copy_text(checkpoint: Checkpoint, folder: Path, prefix: str = "") -> Text:

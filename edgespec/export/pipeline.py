@@ -31,7 +31,7 @@ from edgespec.export.draft.vocabulary import rank_tokens
 from edgespec.export.draft.writing import DraftWriter
 from edgespec.export.early_exit.preparation import prepare_early_exit
 from edgespec.export.hf.checkpoint import Checkpoint, open_checkpoint
-from edgespec.export.hf.eagle import head_settings
+from edgespec.export.hf.heads import head_settings
 from edgespec.export.hf.lora import Adapter
 from edgespec.export.model_writer import (
     copy_licences,
@@ -93,6 +93,7 @@ class Export:
     ) -> None:
         """Everything that can be refused is refused here, before the long work."""
         self._recipe, self._progress, self.target, self.draft = recipe, progress, target, draft
+        _check_flags(recipe, target)
         self._text = self._tabled = calibration.prepare(target, recipe.calibration)
         if recipe.calibration and not recipe.tables_from_calibration:
             # The tables and the draft's head spell out their text, and bundles get shared.
@@ -110,7 +111,8 @@ class Export:
         name = recipe.draft
         if is_auto(name):
             body = (each for each in target.tensor_names if each.startswith("layers."))
-            name = known_draft(target.name, sum(math.prod(target.shape(each)) for each in body))
+            weights = sum(math.prod(target.shape(each)) for each in body)
+            name = None if target.architecture.mtp else known_draft(target.name, weights)
             if not name and (recipe.fit_draft or recipe.trim_vocab):
                 raise UsageError("there is no draft to fit or trim: name one with --draft")
         if name and head_settings(name := locate(name, progress)):
@@ -160,7 +162,7 @@ class Export:
             manifest = self._with_draft(manifest, folder, work)
             settings |= self._conversion(bundle, text.answered)
             found = None
-            if early_exit and why_not_native() is None:
+            if early_exit and not (why_not_native() or target.architecture.why_no_early_exit()):
                 found = prepare_early_exit(bundle, recipe, text.answered, work, progress)
             fixed = recipe.fixed_kinds(target.architecture.context)
             refined = write_graphs(
@@ -232,6 +234,19 @@ def _check_apart(recipe: Recipe, destination: Path) -> None:
         place = Path(os.path.realpath(os.path.expanduser(source)))  # noqa: PTH111 - it never raises
         if os.path.lexists(place) and place.is_relative_to(os.path.realpath(destination)):
             raise EdgespecError(f"{destination} holds the export's own source: name a new folder")
+
+
+def _check_flags(recipe: Recipe, target: Checkpoint) -> None:
+    a = target.architecture
+    if recipe.lora_drop and (reason := a.why_no_early_exit()):
+        raise UsageError(f"--lora-drop skips layers, which {target.name} cannot, since {reason}")
+    if reason := a.why_no_graph():
+        if recipe.fixed_rows:
+            raise UsageError(
+                f"--fixed-rows makes graphs, and {target.name} has none, since {reason}"
+            )
+        if missing := why_not_native():
+            raise EdgespecError(f"only the native backend runs {target.name}, but {missing}")
 
 
 def _check_trainable(draft: Checkpoint) -> None:

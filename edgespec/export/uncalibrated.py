@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from edgespec.bundle.layout import head_name, with_cache
+from edgespec.bundle.layout import head_name, tables, with_cache
 from edgespec.bundle.manifest import Bundle, Manifest, Precision, StoredModel
 from edgespec.bundle.writing import write_manifest
 from edgespec.export.calibrate.conversion import kept_precisions
@@ -30,8 +30,10 @@ def write_uncalibrated(
 
     def write(source: Checkpoint, role: Role, weights: Precision | None, kv: str) -> StoredModel:
         precision, wider = weights or "int4", dict[str, Precision]()
-        if precision == "int4":  # plain rounding harms these two most
-            wider = dict.fromkeys(("embedding", head_name(source.tensor_names)), "int8")
+        if precision == "int4":  # plain rounding harms these most
+            wider = dict.fromkeys(
+                (*tables(source.tensor_names), head_name(source.tensor_names)), "int8"
+            )
         wider |= kept_precisions(source, weights)
         tensors = round_model(source, role, precision, source.round, wider)
         model = with_cache(tensors.description, kv)

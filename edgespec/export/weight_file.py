@@ -9,16 +9,18 @@ from typing import BinaryIO, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.bundle.architecture import Architecture
 from edgespec.bundle.layout import (
     ALIGNMENT,
     MATRIX_PRECISIONS,
     TRIMMED_HEAD,
     Shape,
     head_name,
+    is_delicate,
     tensor_shapes,
 )
-from edgespec.bundle.manifest import Architecture, Precision, Tensor
-from edgespec.bundle.reading import StoredRows
+from edgespec.bundle.manifest import Precision, StoredModel, Tensor
+from edgespec.bundle.reading import StoredRows, Tensors
 from edgespec.device import default_threads
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.quant import grid
@@ -46,6 +48,11 @@ class WeightSource(Protocol):
     def read(self, name: str, rows: slice | None = None) -> NDArray[np.float32]: ...
 
 
+class BlockSource(Protocol):
+    def read_blocks(self, name: str, rows: slice) -> NDArray[np.uint8]:
+        """Of a matrix that is stored as MXFP4."""
+
+
 def round_to_nearest(
     name: str, rows: slice, weights: NDArray[np.float32], precision: Precision
 ) -> grid.Quantized:
@@ -70,8 +77,8 @@ def place_tensors(
         chosen[TRIMMED_HEAD] = precisions.get(head_name(source.tensor_names), precision)
     if unknown := precisions.keys() - chosen.keys():
         raise UsageError(f"{source.name} has no matrix named {min(unknown)}")
-    chosen |= precisions
-    if unfit := set(chosen.values()).difference(MATRIX_PRECISIONS):
+    chosen |= {**precisions, **dict.fromkeys(filter(is_delicate, chosen), "f16")}
+    if unfit := set(chosen.values()).difference(MATRIX_PRECISIONS, ["mxfp4"]):
         raise UsageError(f"weights can be {', '.join(MATRIX_PRECISIONS)}, not {min(unfit)}")
     return place_in_order(shapes, chosen)
 
@@ -97,7 +104,7 @@ def write_weights(
 ) -> None:
     """Unless slabs must be read `in_order`, several threads read them."""
     done, total = 0, sum(tensor.nbytes for tensor in tensors.values())
-    slabs = [(name, rows) for name, tensor in tensors.items() for rows in _slabs(tensor)]
+    slabs = [(name, rows) for name, tensor in tensors.items() for rows in slabs_of(tensor.shape)]
     threads = 1 if in_order else min(default_threads(), _MOST_THREADS)
     with path.open("wb") as file, ThreadPoolExecutor(threads) as pool:
         mapping = map if in_order else pool.map
@@ -109,9 +116,9 @@ def write_weights(
                 progress(done, total)
 
 
-def _slabs(tensor: Tensor) -> list[slice]:
-    count = tensor.shape[0]
-    step = max(SLAB_WEIGHTS // tensor.shape[-1], 1) if len(tensor.shape) == 2 else count
+def slabs_of(shape: Shape) -> list[slice]:
+    count = shape[0]
+    step = max(SLAB_WEIGHTS // shape[-1], 1) if len(shape) == 2 else count
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
@@ -149,6 +156,19 @@ def encoding(
         return weights.astype(np.float16), None
 
     return encoded
+
+
+def rounded_as_read(
+    source: str,
+    architecture: Architecture,
+    shapes: Mapping[str, Shape],
+    precisions: Mapping[str, Precision],
+    read: Callable[[str, slice], NDArray[np.float32]],
+) -> Tensors:
+    """For what is run without being stored."""
+    placed, kv_bits = place_in_order(shapes, precisions), ((16, 16),) * len(architecture.layers)
+    model = StoredModel(source, architecture, "", placed, {}, kv_bits)
+    return Tensors(model, encoding(placed, read, round_to_nearest))
 
 
 def _place(precision: Precision, shape: Shape, offset: int) -> Tensor:

@@ -10,14 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from edgespec.bundle import traffic
 from edgespec.bundle.kinds import Kind
-from edgespec.bundle.layout import KV_MODES, with_cache
+from edgespec.bundle.layout import KV_MODES, tensor_shapes, with_cache
 from edgespec.bundle.reading import Tensors
 from edgespec.bundle.tables import Tables, read_tables_file
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.gguf import keys, trial, vocabulary
 from edgespec.gguf.header import GgufHeader, read_header
-from edgespec.gguf.tensors import native_tensors
+from edgespec.gguf.heads import is_head
+from edgespec.gguf.tensors import architecture_of, native_tensors
 from edgespec.gguf.tokenizer import LlamaTokenizer
 from edgespec.integrity import OpenFile
 from edgespec.sources import Facts
@@ -43,6 +45,8 @@ class GgufFile:
         self.header.check_ours()
         if self.header.get("general.architecture", str) == keys.TRIMMED_ARCHITECTURE:
             raise UsageError(f"{path} is only a part of a draft: name its folder")
+        if is_head(self.header):
+            raise UsageError(f"{path} is only a draft head: name it as the draft of its model")
         self.facts = _facts(self.header)
         self.trusted = keys.SEAL in self.header.metadata and self.header.is_as_exported
         self.trimmed = read_header(trimmed) if trimmed else None
@@ -57,9 +61,15 @@ class GgufFile:
             self.tensors = self._native_tensors()
         except EdgespecError as error:  # llama.cpp knows more, and is left to judge
             self.why_not_native = str(error)
+        if self.tensors:  # a token reads only some of the experts and tables
+            model, head_row = self.tensors.description, self.facts.head_row_bytes
+            used = traffic.pass_bytes(model, 1) - head_row, traffic.weight_count(model)
+            self.facts = dataclasses.replace(self.facts, body_bytes=used[0], body_weights=used[1])
 
     def _native_tensors(self) -> Tensors:
-        tensors = native_tensors(self.header, self.facts.source)
+        architecture = architecture_of(self.header)
+        shapes = tensor_shapes(architecture)
+        tensors = native_tensors(self.header, self.facts.source, architecture, shapes)
         vocabulary.check_rules(self.header)
         if (kv := self.header.get(keys.CACHE, str, "f16")) not in KV_MODES:
             raise self.header.damage(f"{keys.CACHE} is {kv!r:.40}")

@@ -1,23 +1,26 @@
 """A GGUF file's tensors as they are stored, under the names and in the row order of a bundle."""
 
 import dataclasses
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.bundle.layout import Shape, is_optional, tensor_shapes
-from edgespec.bundle.manifest import Architecture, StoredModel, Tensor
+from edgespec.bundle.architecture import Architecture
+from edgespec.bundle.layout import Shape, is_optional
+from edgespec.bundle.manifest import StoredModel, Tensor
 from edgespec.bundle.reading import StoredRows, Tensors
 from edgespec.errors import EdgespecError
-from edgespec.gguf import layout
+from edgespec.gguf import layout, names
 from edgespec.gguf.header import NATIVE_TYPES, GgufHeader, GgufTensor
 from edgespec.integrity import OpenFile
 
 FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_FUSED = {"q": "attn_qkv", "k": "attn_qkv", "v": "attn_qkv", "gate": "ffn_up"}
+# A draft takes these from its target, and an assistant's clusters are not used.
+_UNUSED = re.compile(r"rope_|masked_embd_|blk\.\d+\.nextn\.(embed_tokens|shared_head_head)\.")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Rows:
     file: OpenFile
     first_row: int = 0
     places: NDArray[np.intp] | None = None  # of the bundle's rows, where the file has another order
+    factor: float = 1.0  # of a vector
 
     @property
     def row_bytes(self) -> int:
@@ -51,7 +55,8 @@ class Rows:
         values = self.read_bytes(rows).view(FLOATS[self.tensor.kind]).reshape(-1, *self.shape[1:])
         if self.tensor.kind == "BF16":  # the upper half of a float32
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-        return self.checked(values.astype(np.float32, copy=False))
+        values = values.astype(np.float32, copy=False)
+        return self.checked(values if self.factor == 1 else values * np.float32(self.factor))
 
     def checked(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
         if not np.isfinite(values).all():
@@ -77,44 +82,61 @@ class _Matrix(Tensor):
         return self.size
 
 
-def find_rows(header: GgufHeader) -> tuple[Architecture, dict[str, Rows]]:
-    """Refuses a file that has anything more, or less, than a model that edgespec knows."""
-    files = {path: OpenFile(path) for path in header.parts}
-    architecture = layout.read_architecture(header, _rope_divisors(header, files))
+def architecture_of(header: GgufHeader) -> Architecture:
+    architecture = layout.read_architecture(header, _rope_divisors(header))
     if (tokens := len(header.get("tokenizer.ggml.tokens", list))) != architecture.vocabulary:
         raise header.damage(f"it has {tokens} tokens, but {architecture.vocabulary} embeddings")
+    return architecture
+
+
+def find_rows(header: GgufHeader, a: Architecture, shapes: Mapping[str, Shape]) -> dict[str, Rows]:
+    """Refuses a file that has anything more, or less, than these tensors."""
+    files = {path: OpenFile(path) for path in header.parts}
     kind, found = header.get("general.architecture", str), {}
-    taken: dict[str, Shape] = {}  # of each stored tensor, so far
-    for name, shape in tensor_shapes(architecture).items():
-        source = layout.gguf_name(name)
-        fused = _FUSED.get(name.rpartition(".")[2].removesuffix("_bias"))
-        if source not in header.tensors and fused:
-            block, layer, _, suffix = source.split(".")
-            source = f"{block}.{layer}.{fused}.{suffix}"
-        if source not in header.tensors:
-            if is_optional(name):
-                continue
-            raise header.damage(f"it lacks {layout.gguf_name(name)}")
-        tensor, first_row = _usable(header, source), taken.get(source, (0,))[0]
-        taken[source] = (first_row + shape[0], *shape[1:])
-        if taken[source][0] > tensor.shape[0]:
-            raise _wrong_shape(header, source, taken[source])
-        order = layout.row_order(kind, name, shape[0], architecture)
-        places = None if order is None else np.argsort(order)
-        found[name] = Rows(source, tensor, shape, files[tensor.path], first_row, places)
-    for source, tensor in header.tensors.items():
-        if source not in taken and not source.startswith("rope_"):
+    by_source: dict[str, list[str]] = {}
+    for name in shapes:
+        own = names.gguf_name(kind, name, a)
+        if source := next(
+            (n for n in (own, names.fused_name(name, a)) if n in header.tensors), None
+        ):
+            by_source.setdefault(source, []).append(name)
+        elif not is_optional(name):
+            raise header.damage(f"it lacks {own}")
+    for source, ours in by_source.items():
+        own_shapes = [names.stored_shape(name, shapes[name], a) for name in ours]
+        tensor, first_row = _flattened(header, source, own_shapes, shapes[ours[0]][1:]), 0
+        for name, own_shape in zip(ours, own_shapes, strict=True):
+            shape, factor = shapes[name], names.stored_factor(name, a, layout.logit_scale(header))
+            order = names.row_order(kind, name, shape[0], a)
+            places, step = None if order is None else np.argsort(order), shape[0]
+            if len(own_shape) == 3 and len(ours) > 1:  # each expert has its rows of both in turn
+                rows, step = np.arange(shape[0]), own_shape[1]
+                places = rows + rows // step * step
+            found[name] = Rows(source, tensor, shape, files[tensor.path], first_row, places, factor)
+            first_row += step
+    for source in header.tensors.keys() - by_source.keys():
+        if not _is_unused(source, a):
             raise EdgespecError(
                 f"{header.path} has the tensor {source!a:.80}, which edgespec lacks"
             )
-        if taken.get(source, tensor.shape) != tensor.shape:
-            raise _wrong_shape(header, source, taken[source])
-    return architecture, found
+    return {name: found[name] for name in shapes if name in found}
 
 
-def native_tensors(header: GgufHeader, name: str) -> Tensors:
+def _is_unused(source: str, a: Architecture) -> bool:
+    if block := re.match(r"blk\.(\d{1,6})\.(attn_[kv][._])?", source):
+        index = int(block[1])
+        if index >= len(a.layers) + bool(a.mtp) and a.gated_attention:  # only the first drafts
+            return True
+        if block[2] and index in a.attention.keys() - a.cached.keys():
+            return True
+    return bool(_UNUSED.match(source))
+
+
+def native_tensors(
+    header: GgufHeader, name: str, architecture: Architecture, shapes: Mapping[str, Shape]
+) -> Tensors:
     """With a 16-bit cache, since nothing has measured which layers fewer bits would harm."""
-    architecture, found = find_rows(header)
+    found = find_rows(header, architecture, shapes)
     if rare := {rows.tensor.kind for rows in found.values()}.difference(NATIVE_TYPES):
         raise EdgespecError(
             f"{header.path} has weights of {' and '.join(sorted(rare))}, "
@@ -138,22 +160,23 @@ def _described(rows: Rows) -> Tensor:
     return _Matrix(**dataclasses.asdict(plain), kind=rows.tensor.kind, size=size)
 
 
-def _rope_divisors(
-    header: GgufHeader, files: Mapping[Path, OpenFile]
-) -> NDArray[np.float32] | None:
+def _rope_divisors(header: GgufHeader) -> NDArray[np.float32] | None:
     for name in (name for name in layout.ROPE_DIVISORS if name in header.tensors):
-        if len((tensor := _usable(header, name)).shape) != 1:
+        if len(shape := header.tensors[name].shape) != 1:
             raise header.damage(f"{name} is no vector")
-        return Rows(name, tensor, tensor.shape, files[tensor.path]).read_floats(slice(None))
+        tensor = _flattened(header, name, [shape], ())
+        return Rows(name, tensor, shape, OpenFile(tensor.path)).read_floats(slice(None))
     return None
 
 
-def _usable(header: GgufHeader, name: str) -> GgufTensor:
-    tensor = header.tensors[name]
-    if 0 in tensor.shape or (len(tensor.shape) == 1 and tensor.kind not in FLOATS):
+def _flattened(header: GgufHeader, name: str, parts: list[Shape], row: Shape) -> GgufTensor:
+    """As rows of that shape. It must hold just these parts, one's rows after another's."""
+    tensor, axis = header.tensors[name], len(parts[0]) // 3
+    wanted = (*parts[0][:axis], sum(part[axis] for part in parts), *parts[0][axis + 1 :])
+    if 0 in tensor.shape or (not row and tensor.kind not in FLOATS):
         raise header.damage(f"{name} is empty, or is a quantised vector")
-    return tensor
-
-
-def _wrong_shape(header: GgufHeader, name: str, wanted: Shape) -> EdgespecError:
-    return header.damage(f"{name} has shape {list(header.tensors[name].shape)}, not {list(wanted)}")
+    if [n for n in tensor.shape if n > 1] != [n for n in wanted if n > 1] or (
+        row and tensor.shape[-1:] != row
+    ):
+        raise header.damage(f"{name} has shape {list(tensor.shape)}, not {list(wanted)}")
+    return dataclasses.replace(tensor, shape=(math.prod(wanted) // math.prod(row), *row))

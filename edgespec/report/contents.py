@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from edgespec.backends.choice import Hardware
 from edgespec.backends.onnx.graphs import cpu_graph
+from edgespec.bundle.architecture import Architecture
 from edgespec.bundle.graph_names import PACKED
-from edgespec.bundle.manifest import Architecture, Bundle, Loss, Precision, StoredModel
+from edgespec.bundle.manifest import Bundle, Loss, Precision, StoredModel
 from edgespec.bundle.reading import verify_hashes
 from edgespec.bundle.traffic import pass_bytes, trimmed_rows, usual_precision
 from edgespec.sources import Facts, Source
@@ -123,11 +124,12 @@ def _onnx_kv_bits(bundle: Bundle, model: StoredModel) -> int:
 
 
 def _kv_bytes_a_token(bundle: Bundle, model: StoredModel) -> dict[str, int]:
-    native = onnx = 0
-    for a, pair in zip(model.architecture.mixers, model.kv_bits, strict=True):
-        for entries, bits in zip(
-            (a.head_dim, a.head_dim + -a.head_dim % _VALUE_STRIP), pair, strict=True
-        ):
+    native, architecture = 0, model.architecture
+    for index, a in architecture.cached.items():
+        widths = a.head_dim, a.head_dim + -a.head_dim % _VALUE_STRIP
+        for entries, bits in zip(widths, model.kv_bits[index], strict=True):
             native += a.kv_heads * (entries * bits // 8 + (_SCALE_BYTES if bits < 16 else 0))
-            onnx += a.kv_heads * a.head_dim * _onnx_kv_bits(bundle, model) // 8
-    return {"native": native, "onnx": onnx}
+    if not model.graphs:
+        return {"native": native}
+    entries = sum(2 * a.kv_heads * a.head_dim for a in architecture.attention.values())
+    return {"native": native, "onnx": entries * _onnx_kv_bits(bundle, model) // 8}

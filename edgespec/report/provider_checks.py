@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.onnx.backend import OnnxBackend
+from edgespec.bundle.architecture import Architecture, Layer, Rotary
 from edgespec.bundle.layout import is_optional, tensor_shapes
-from edgespec.bundle.manifest import Architecture, Bundle, Layer, Manifest, Rotary, Text
+from edgespec.bundle.manifest import Bundle, Manifest, Text
 from edgespec.errors import EdgespecError
 
 

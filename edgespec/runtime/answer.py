@@ -138,7 +138,7 @@ class Answer:
         assert self.sequence
         if self._prefill:
             part, is_last = self._prefill[0], len(self._prefill) == 1
-            return self.sequence.segment(part, range(-1, len(part) - 1), int(is_last))
+            return self.sequence.chain(part, int(is_last))
         tree: Tree | None = Tree([root_of(self._history)])
         if planner := self._planner:
             tree = planner.propose(self._history, self._end - len(self._history), company)

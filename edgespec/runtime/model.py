@@ -47,7 +47,7 @@ from edgespec.runtime.speculate.common import drafting_tables
 from edgespec.runtime.speculate.drafters.choosing import model_drafter
 from edgespec.runtime.speculate.kept_tables import KeptTables
 from edgespec.runtime.speculate.speculation import Speculation
-from edgespec.sources import Bundled, Source
+from edgespec.sources import Bundled, DraftHead, Source
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -79,11 +79,14 @@ class Model:
         """
         self.source, self.draft_source, self.hardware = source, draft or source.draft, hardware
         self.codec, self.depths = source.codec, None
-        if isinstance(source, Bundled) and source.is_target:
-            self.depths = Depths(source.model, source.bundle.manifest.early_exit)
+        stored = source.tensors.description if source.tensors else None
+        self._no_early_exit = stored.architecture.why_no_early_exit() if stored else None
         is_native = hardware.choose_for(source).backend == "native"
-        if is_native and source.tensors and not self.depths:
-            self.depths = Depths(source.tensors.description, None)
+        if stored and not self._no_early_exit:
+            if isinstance(source, Bundled) and source.is_target:
+                self.depths = Depths(stored, source.bundle.manifest.early_exit)
+            elif is_native:
+                self.depths = Depths(stored, None)
         self._search = search if is_native else None
         if context is not None:
             check_integer("context", context, 1, source.facts.context)
@@ -95,9 +98,7 @@ class Model:
             self.target = hardware.open(source, context, kv)
             closing.callback(self.target.close)
             if self.draft_source:
-                backend = (draft_hardware or hardware).open(
-                    self.draft_source, context or source.facts.context
-                )
+                backend = self._open_draft(self.draft_source, draft_hardware or hardware, context)
                 closing.callback(backend.close)
                 drafter = model_drafter(backend, self.draft_source, self.target, source, tables)
             self.speculation = Speculation(self.target, tables, drafter, self.depths, kept=kept)
@@ -229,11 +230,17 @@ class Model:
         if self._search and self.depths and not self.depths.found:
             self.scheduler.between_answers(find)
 
+    def _open_draft(self, draft: Source, hardware: Hardware, context: int | None) -> Backend:
+        if isinstance(draft, DraftHead):
+            return self.hardware.open_native(draft.tensors, self.context, self.target)
+        return hardware.open(draft, context or self.source.facts.context)
+
     def _answers(
         self, caller: Caller, prompts: Iterable[Prompt], settings: Settings
     ) -> list[Answer]:
         self._check_open()
         if "self" in settings.named_drafters:
+            self._check_can_skip()
             self.find_layers_to_skip()
         self.speculation.check(settings)
         requests = self.requests.make(prompts, settings, self.context)
@@ -285,6 +292,7 @@ class Model:
     def _schedule(self, early_exit: object, prompt_length: int, *, warn: bool) -> Schedule | None:
         if (setting := parse_early_exit(early_exit)) is None:
             return None
+        self._check_can_skip()
         if self.depths is None:
             raise EdgespecError(
                 f"{self.name} cannot skip layers as it is stored: make it a bundle with "
@@ -297,6 +305,10 @@ class Model:
             self.warned_of.add(setting)
             _log.warning("%s", describe_loss(self.depths, setting, schedule))
         return schedule
+
+    def _check_can_skip(self) -> None:
+        if self._no_early_exit:
+            raise UsageError(f"{self.name} cannot skip layers, since {self._no_early_exit}")
 
     def _check_open(self) -> None:
         if self._forked:

@@ -1,7 +1,9 @@
 """The opt-in folder that keeps prompts' caches from run to run. `docs/prompt-cache.md` has more.
 
 A prompt is stored in blocks, each in a file that is named for all the tokens up to its end. So
-common openings are stored once, and a further turn writes only what it adds.
+common openings are stored once, and a further turn writes only what it adds. A recurrent
+model's state lies in the prompt's last block, which is marked, and serves only prompts that part
+from it in its last tokens.
 """
 
 import contextlib
@@ -21,7 +23,7 @@ import numpy as np
 from edgespec.backends.contract import SavedCache
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.files import replacing
-from edgespec.runtime.sequence import CachedSequence, shared_length
+from edgespec.runtime.sequence import OPEN_TOKENS, CachedSequence, shared_length
 
 BLOCK_TOKENS = 256  # whole pages
 _MAGIC, _VERSION = b"EDGEKVCH", 1
@@ -37,10 +39,13 @@ class _Block(NamedTuple):
     start: int
     tokens: list[int]
     parent: bytes  # the key of the block before it
+    has_state: bool = False
 
     @property
     def key(self) -> bytes:
-        return hashlib.sha256(self.parent + _packed(self.tokens)).digest()[:16]
+        return hashlib.sha256(self.parent + _packed(self.tokens) + bytes(self.has_state)).digest()[
+            :16
+        ]
 
     @property
     def name(self) -> str:
@@ -62,13 +67,7 @@ class PromptFolder:
 
     def restore(self, empty: CachedSequence, tokens: Sequence[int], least: int) -> bool:
         """Fill the sequence with the longest opening that is stored, if it reaches `least`."""
-        found: list[_Block] = []
-        for wanted in self._blocks(tokens):
-            if not (block := self._nearest(wanted)):
-                break
-            found.append(block)
-            if block.tokens != wanted.tokens:
-                break
+        found = (self._up_to_a_state if empty.backend.is_recurrent else self._longest)(tokens)
         if not found or shared_length([t for b in found for t in b.tokens], tokens) < least:
             return False
         cache, stored = cast(SavedCache, empty.cache), list[int]()
@@ -81,9 +80,9 @@ class PromptFolder:
 
     def save(self, sequence: CachedSequence, known: int) -> None:
         """At a prompt's end. What lies past `known` had to be run, so its files were of no use."""
-        cache, written, used = cast(SavedCache, sequence.cache), 0, list[Path]()
+        written, used = 0, list[Path]()
         try:
-            for block in self._blocks(sequence.tokens):
+            for block, cache in self._to_store(sequence):
                 path, end = self._path / block.name, block.start + len(block.tokens)
                 if not path.exists() or min(end, len(sequence.tokens) - 1) > known:
                     pages = cache.save_pages(block.start, end)
@@ -103,6 +102,43 @@ class PromptFolder:
                 _log.warning("cannot write the prompt cache in %s: %s", self._path, error.strerror)
             self._has_warned = True
 
+    def _to_store(self, sequence: CachedSequence) -> Iterator[tuple[_Block, SavedCache]]:
+        cache = cast(SavedCache, sequence.cache)
+        if not sequence.backend.is_recurrent:
+            yield from ((block, cache) for block in self._blocks(sequence.tokens))
+            return
+        for each in filter(None, (cache, cast(SavedCache | None, sequence.longest_part))):
+            blocks = list(self._blocks(sequence.tokens[: max(each.length - OPEN_TOKENS, 0) + 1]))
+            last = blocks.pop()
+            yield from ((block, cache) for block in blocks if each is cache)
+            yield (
+                last._replace(tokens=sequence.tokens[last.start : each.length], has_state=True),
+                each,
+            )
+
+    def _longest(self, tokens: Sequence[int]) -> list[_Block]:
+        found: list[_Block] = []
+        for wanted in self._blocks(tokens):
+            if not (block := self._nearest(wanted)):
+                break
+            found.append(block)
+            if block.tokens != wanted.tokens:
+                break
+        return found
+
+    def _up_to_a_state(self, tokens: Sequence[int]) -> list[_Block]:
+        found, before, reached = list[_Block](), list[_Block](), 0
+        for wanted in self._blocks(tokens):
+            rest = list(tokens[wanted.start : wanted.start + BLOCK_TOKENS + OPEN_TOKENS])
+            for block in self._siblings(wanted._replace(has_state=True)):
+                shared = shared_length(block.tokens, rest)
+                if len(block.tokens) - shared <= OPEN_TOKENS and block.start + shared > reached:
+                    found, reached = [*before, block], block.start + shared
+            if not (self._path / wanted.name).exists():
+                break
+            before.append(wanted)
+        return found
+
     def _blocks(self, tokens: Sequence[int]) -> Iterator[_Block]:
         parent = self._root
         for start in range(0, len(tokens), BLOCK_TOKENS):
@@ -119,7 +155,7 @@ class PromptFolder:
     def _siblings(self, block: _Block) -> Iterator[_Block]:
         for _, _, path in self._files(block.parent.hex())[:_MOST_SIBLINGS]:
             with contextlib.suppress(OSError, struct.error, ValueError), path.open("rb") as file:
-                count = min(_HEADER.unpack(file.read(_HEADER.size))[3], BLOCK_TOKENS)
+                count = min(_HEADER.unpack(file.read(_HEADER.size))[3], BLOCK_TOKENS + OPEN_TOKENS)
                 tokens = np.frombuffer(file.read(4 * count), "<u4").tolist()
                 if (sibling := block._replace(tokens=tokens)).name == path.name:
                     yield sibling

@@ -22,6 +22,8 @@ from edgespec.runtime.early_exit import Schedule
 
 KEPT_STATES = 256
 _MAX_CHECKPOINTS = 64
+# Of a prefill pass, the last, to which a recurrent model can go back. Each costs memory.
+OPEN_TOKENS = 16
 _HEADER_TOKENS = 8  # after a control token, such as a role's name, which an edit leaves as it is
 
 
@@ -36,6 +38,7 @@ class CachedSequence:
     """A cache that gives pages back cannot be rewound far, so its sequence keeps checkpoints.
 
     They are taken at control tokens, which end messages, at a prompt's end, and at forks.
+    A recurrent state is only known at the end of a pass, so its passes are cut at those places.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class CachedSequence:
         self.states: list[NDArray[np.float32]] = []
         self._taps = taps
         self._tapped: Segment | None = None
+        self._is_prefilling = False
         self.backend, self.cache = backend, backend.new_cache()
         self.tokens: list[int] = []
         self.prompt_length = 0  # of its last answer
@@ -102,7 +106,7 @@ class CachedSequence:
     def segment(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Segment:
         """A whole tree of pending tokens, as a part of a batch."""
         segment = Segment(self.cache, tokens, parents, outputs, taps=self._taps)
-        self._tapped = segment if self._taps else None
+        self._tapped, self._is_prefilling = segment if self._taps else None, False
         if self._schedule:
             positions: list[int] = []
             for parent in parents:
@@ -111,12 +115,18 @@ class CachedSequence:
                 segment.steps = self._schedule.steps(positions)
         return segment
 
+    def chain(self, tokens: Sequence[int], outputs: int) -> Segment:
+        """Tokens that will all be committed."""
+        segment = self.segment(tokens, range(-1, len(tokens) - 1), outputs)
+        segment.settled, self._is_prefilling = max(len(tokens) - OPEN_TOKENS, 0), True
+        return segment
+
     def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
         return self.backend.run([self.segment(tokens, parents, outputs)])[0]
 
     def append(self, tokens: Sequence[int], outputs: int) -> Logits:
         """Run and commit one pass of tokens."""
-        logits = self.forward(tokens, range(-1, len(tokens) - 1), outputs)
+        logits = self.backend.run([self.chain(tokens, outputs)])[0]
         self.commit(range(len(tokens)), tokens)
         return logits
 
@@ -127,8 +137,21 @@ class CachedSequence:
 
     def passes(self, tokens: Sequence[int]) -> list[Sequence[int]]:
         """Of even size, since a last short one would wait for memory."""
-        size, count = len(tokens), -(-len(tokens) // self.backend.prompt_rows)
-        return [tokens[size * i // count : size * (i + 1) // count] for i in range(count)]
+        parts = []
+        for start, end in pairwise([0, *self._cuts(tokens), len(tokens)]):
+            size, count = end - start, -(-(end - start) // self.backend.prompt_rows)
+            ends = [start + size * i // max(count, 1) for i in range(count + 1)]
+            parts += [tokens[first:last] for first, last in pairwise(ends)]
+        return parts
+
+    def _cuts(self, tokens: Sequence[int]) -> list[int]:
+        """At the fork, and just after messages that end a whole pass or more since the last cut."""
+        cuts, fork = [0], self._fork - len(self.tokens)
+        for end in range(1, len(tokens) - OPEN_TOKENS if self.backend.is_recurrent else 0):
+            follows = end >= _HEADER_TOKENS and tokens[end - _HEADER_TOKENS] in self._control_tokens
+            if end == fork or (follows and end - cuts[-1] >= self.backend.prompt_rows):
+                cuts.append(end)
+        return cuts[1:]
 
     def commit(self, path: Sequence[int], tokens: Sequence[int]) -> None:
         start = len(self.tokens)
@@ -137,9 +160,20 @@ class CachedSequence:
         if self._tapped and (tapped := self._tapped.tapped) is not None:
             self.states += [tapped[:, row].flatten() for row in path]
             del self.states[:-KEPT_STATES]
-        recent = self.tokens[max(start - _HEADER_TOKENS, 0) :]
-        if start < self._fork <= len(self.tokens) or not self._control_tokens.isdisjoint(recent):
-            self._checkpoint(start)
+        is_recurrent = self.backend.is_recurrent
+        first = len(self.tokens) - OPEN_TOKENS if is_recurrent else start - _HEADER_TOKENS
+        ends_message = not self._control_tokens.isdisjoint(self.tokens[max(first, 0) :])
+        if start < self._fork <= len(self.tokens) or (
+            ends_message and (self._is_prefilling or not is_recurrent)
+        ):
+            self._checkpoint(max(start, first))
+
+    @property
+    def longest_part(self) -> SharedCache | None:
+        """The checkpoint that ends the longest stretch, as a rule the system message."""
+        caches = [cache for _, cache in self._checkpoints if cache.length < len(self.tokens)]
+        stretches = [b - a for a, b in pairwise([0, *(cache.length for cache in caches)])]
+        return caches[stretches.index(max(stretches))] if caches else None
 
     def end_prompt(self) -> None:
         self.cache.end_prompt()

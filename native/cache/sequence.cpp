@@ -13,13 +13,20 @@ Sequence::Sequence(std::shared_ptr<const Model> model, std::shared_ptr<PagePool>
       pool_(std::move(pool)),
       misses_(model_->sublayers.size()),
       added_head_{0, model_->shape.hidden, model_->whole_head().format, {}} {
-  for (const LayerShape& layer : model_->shape.layers) caches_.emplace_back(layer.mixer);
+  const Shape& shape = model_->shape;
+  for (size_t layer = 0; layer < shape.layers.size(); ++layer) {
+    const AttentionShape* attention = shape.layers[layer].attention();
+    places_.push_back(attention ? caches_.size() : recurrent_.size());
+    if (!attention) recurrent_.emplace_back(shape.recurrence(layer));
+    else if (attention->kv_source < 0) caches_.emplace_back(*attention);
+  }
   truncate(0);
 }
 
 size_t Sequence::kv_bytes() const {
   size_t bytes = 0;
   for (const LayerCache& cache : caches_) bytes += cache.bytes(length_);
+  for (const RecurrentCache& cache : recurrent_) bytes += cache.bytes();
   return bytes;
 }
 
@@ -27,14 +34,20 @@ size_t Sequence::bytes_beyond(const Sequence& other) const {
   require(model_ == other.model_, "the sequences belong to different models");
   size_t bytes = 0;
   for (size_t i = 0; i < caches_.size(); ++i) bytes += caches_[i].bytes_beyond(other.caches_[i]);
+  for (size_t i = 0; i < recurrent_.size(); ++i) bytes += recurrent_[i].bytes_beyond(other.recurrent_[i]);
   return bytes;
+}
+
+bool Sequence::tallies() const {
+  return std::any_of(caches_.begin(), caches_.end(), [](const LayerCache& cache) { return cache.tallies(); });
 }
 
 int Sequence::reachable(int length) const {
   require(length >= 0, "the length is negative");
   length = model_->shape.salient_share > 0 ? 0 : std::min(length, whole_);
-  const auto resumable = [&](const LayerCache& cache) { return cache.can_resume_at(length); };
-  while (!std::all_of(caches_.begin(), caches_.end(), resumable))
+  const auto resumable = [&](const auto& cache) { return cache.can_resume_at(length); };
+  while (!std::all_of(recurrent_.begin(), recurrent_.end(), resumable) ||
+         !std::all_of(caches_.begin(), caches_.end(), resumable))
     length = (length - 1) / kPage * kPage;
   return length;
 }
@@ -47,10 +60,11 @@ Sequence Sequence::fork() {
 }
 
 // Pages go back only now, so a fork after a commit can still rewind to anywhere in that pass.
-void Sequence::add_pending(const std::vector<Node>& nodes) {
+void Sequence::add_pending(const std::vector<Node>& nodes, int settled) {
   if (pending_.empty())
     for (LayerCache& cache : caches_) cache.release_unread(length_);
   pending_.insert(pending_.end(), nodes.begin(), nodes.end());
+  if (!recurrent_.empty()) settled_ += settled;
 }
 
 void Sequence::commit(const std::vector<int>& path) {
@@ -60,9 +74,12 @@ void Sequence::commit(const std::vector<int>& path) {
             "the path is no chain from the root");
     last = node;
   }
-  const auto settle = [&](int layer, int) { caches_[layer].commit(path, length_); };
-  if (last >= int(path.size())) pool_->run(int(caches_.size()), settle);
-  else for (int layer = 0; layer < int(caches_.size()); ++layer) settle(layer, 0);  // nothing moves
+  require(int(path.size()) >= settled_, "the path lacks nodes that were settled");
+  for (RecurrentCache& cache : recurrent_) cache.commit(path);
+  settled_ = 0;
+  const auto keep = [&](int layer, int) { caches_[layer].commit(path, length_); };
+  if (last >= int(path.size())) pool_->run(int(caches_.size()), keep);
+  else for (int layer = 0; layer < int(caches_.size()); ++layer) keep(layer, 0);  // nothing moves
 
   for (int node : path) {
     if (whole_ == length_ && pending_[node].whole) ++whole_;
@@ -73,6 +90,8 @@ void Sequence::commit(const std::vector<int>& path) {
 }
 
 void Sequence::drop_pending() {
+  if (settled_) truncate(0);
+  for (RecurrentCache& cache : recurrent_) cache.drop_pending();
   keep_misses(-1);
   pending_.clear();
   for (LayerCache& cache : caches_) cache.slots.drop_pending();
@@ -84,7 +103,8 @@ int Sequence::truncate(int length) {
     cache.truncate(length);
     if (model_->shape.salient_share > 0) cache.start_tally();
   }
-  pending_.clear();
+  for (RecurrentCache& cache : recurrent_) cache.truncate(length);
+  pending_.clear(), settled_ = 0;
   for (std::vector<float>& misses : misses_) misses.clear();
   return whole_ = length_ = length;
 }
@@ -106,6 +126,8 @@ std::vector<uint8_t> Sequence::save_pages(int start, int end) const {
   for (const LayerCache& cache : caches_)
     for (const PageStore& store : cache.stores())
       for (int page = start / kPage; page * kPage < end; ++page) store.save(page, bytes);
+  if (end == length_ && !settled_)
+    for (const RecurrentCache& cache : recurrent_) cache.save(bytes);
   return bytes;
 }
 
@@ -122,6 +144,9 @@ void Sequence::load_pages(int start, int end, const uint8_t* bytes, size_t size)
           if (checked) store.load(*pages_, page, bytes + at);
           at += store.page_bytes();
         }
+    if (at < size)
+      for (RecurrentCache& cache : recurrent_)
+        at += cache.load(checked ? pages_.get() : nullptr, end, bytes + at, size - at);
     require(at == size, "the pages have another shape");
   }
 }

@@ -218,7 +218,7 @@ class Sweep {
     float factors[kMaxQueries];
     for (int q = 0; q < count_; ++q) {
       weigh_recent(q, scores[q]);
-      factors[q] = 1.0f / totals_[q].total();
+      factors[q] = 1.0f / (totals_[q].total() + first_lane(exponential(splat(queries_[q].sink - largest_[q]))));
       for (int slot = origin; job_.attention && slot < slots_; ++slot)
         job_.attention[slot] += scores[q][slot - origin] * factors[q];
     }

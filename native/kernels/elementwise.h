@@ -86,13 +86,27 @@ EDGESPEC_INLINE Lanes to_int8_grid(Lanes x) {
   return rounded(minimum(maximum(x, splat(-127)), splat(127)));
 }
 
-void gate(const float* gates, const float* up, bool gelu, float* out) {
-  for (int i = 0; i < kPanel; i += kLanes) {
-    // Both activations are x * sigmoid(z).
-    const Lanes x = load(gates + i);
-    const Lanes z = gelu ? x * fused(x * x, splat(0.0713548163f), splat(1.59576912f)) : x;
-    store(out + i, x / (splat(1) + exponential(splat(0) - z)) * load(up + i));
+EDGESPEC_INLINE Lanes activated(const Activation& activation, Lanes x, Lanes factor) {
+  Lanes z = x;  // each is x * sigmoid(z) * factor
+  if (activation.kind == Activation::kGelu) {
+    z = x * fused(x * x, splat(0.0713548163f), splat(1.59576912f));
+  } else if (activation.kind == Activation::kSigmoid) {
+    x = splat(1);
+  } else if (activation.kind == Activation::kClamped) {
+    const Lanes limit = splat(activation.limit);
+    x = minimum(x, limit), z = x * splat(activation.steepness);
+    factor = minimum(maximum(factor, splat(0) - limit), limit) + splat(1);
   }
+  return x / (splat(1) + exponential(splat(0) - z)) * factor;
+}
+
+void activate(const Activation& given, const float* x, const float* factors, int n, float* out) {
+  const Activation activation = given;
+  const int whole = n / kLanes * kLanes;
+  for (int i = 0; i < whole; i += kLanes)
+    store(out + i, activated(activation, load(x + i), factors ? load(factors + i) : splat(1)));
+  for (int i = whole; i < n; ++i)
+    out[i] = first_lane(activated(activation, splat(x[i]), splat(factors ? factors[i] : 1)));
 }
 
 void softcap(float* x, int n, float cap) {

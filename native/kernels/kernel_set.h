@@ -13,6 +13,7 @@
 #include "attention.h"
 #include "cache_codec.h"
 #include "probes.h"
+#include "recurrence.h"
 #include "top.h"
 
 namespace edgespec {
@@ -66,9 +67,8 @@ void multiply(const Product& job) {
 
 template <class Starts = WideStarts, class Peak = DotPeak>
 constexpr Kernels kernel_set(const char* name) {
-  return {name,    multiply, attend,   quantize<Starts>, inverse_rms, normalize, gate,
-          softcap, rope,     hadamard, store_key,        store_value, top,       read,
-          spin<Peak>};
+  return {name, multiply, attend, quantize<Starts>, inverse_rms, normalize, dot, activate, convolve,
+          read_state, advance_state, softcap, rope, hadamard, store_key, store_value, top, read, spin<Peak>};
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ constexpr int kMaxQueries = 64;   // queries that share one sweep over a head's 
 constexpr int kMaxQueryValues = 16 * kMaxHeadDim;  // in their padded vectors, which lie on the stack
 constexpr int kMaxProductRows = 64;
 constexpr int kMaxTop = 32;
+constexpr int kMaxTaps = 16;      // of a convolution
 
 // Integer sums start at the bits of 1.5 * 2^23, where floats are one apart, and stay within 2^19 of
 // it. Read as a float, a sum is then its value plus kRounder, and needs no conversion.
@@ -63,6 +64,7 @@ struct Query {
   int recent_page;  // pages from here on are read from the precise tables. Earlier ones are settled
   const int* path;  // pending slots from the root down to the query itself
   int depth;
+  float sink = -__builtin_inff();  // a score that takes its share of the weight, and has no value
 };
 
 // A key bias rotates with its slot's position, so its share of a score is a sum of terms: each a
@@ -91,6 +93,20 @@ struct Attention {
   float* attention;  // if given, [slots]: each query's shares of its recent pages are added to it
 };
 
+struct Activation {
+  enum Kind { kSilu, kGelu, kSigmoid, kClamped } kind = kSilu;
+  // gpt-oss clamps both factors to the limit, steepens the sigmoid, and adds 1 to the second.
+  float limit = 0, steepness = 1;
+};
+
+// A token, as one strip of a delta rule's state meets it. A strip is [key_dim][kPanel].
+struct DeltaToken {
+  const float* key;
+  int key_dim;
+  float decay;
+  float* delta;  // [kPanel]: its value, until read_state has put its delta there
+};
+
 struct Kernels {
   const char* name;
   void (*multiply)(const Product&);
@@ -99,8 +115,16 @@ struct Kernels {
   void (*quantize)(const float* x, int blocks, ActivationBlock* out, size_t stride);
   float (*inverse_rms)(const float* x, int n, float epsilon);
   void (*normalize)(const float* x, float factor, const float* weight, int n, float* out);
-  // out = activation(gate) * up, over one panel's width.
-  void (*gate)(const float* gate, const float* up, bool gelu, float* out);
+  float (*dot)(const float* a, const float* b, int n);
+  // out = activation(x) * factors, if there are any.
+  void (*activate)(const Activation&, const float* x, const float* factors, int n, float* out);
+  // Channels `first` on, of each tap's input and weights. A null input is zeros.
+  void (*convolve)(const float* const* inputs, int taps, const float* weights, size_t stride, int first,
+                   int count, float* out);
+  // `agreement` is the query's dot product with the token's key.
+  void (*read_state)(const float* strip, const DeltaToken&, const float* query, float agreement,
+                     float strength, float* out);
+  void (*advance_state)(const float* from, const DeltaToken&, float* to);
   void (*softcap)(float* x, int n, float cap);  // n is a multiple of 16
   void (*rope)(float* head, const float* cosines, const float* sines, int pairs);
   // An orthogonal rotation that spreads outliers, and is its own inverse.

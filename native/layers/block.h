@@ -27,6 +27,9 @@ struct BlockSite {
 };
 
 std::unique_ptr<Block> make_block(const AttentionShape& shape, const BlockSite& site);
+std::unique_ptr<Block> make_block(const ConvolutionShape& shape, const BlockSite& site);
+std::unique_ptr<Block> make_block(const DeltaShape& shape, const BlockSite& site);
 std::unique_ptr<Block> make_block(const DenseShape& shape, const BlockSite& site);
+std::unique_ptr<Block> make_block(const ExpertsShape& shape, const BlockSite& site);
 
 }  // namespace edgespec

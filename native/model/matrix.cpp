@@ -23,4 +23,18 @@ void Matrix::copy_row(int row, const Matrix& source, int source_row) {
   }
 }
 
+void dequantize_rows(const WeightFormat& format, const uint8_t* values, const uint16_t* scales, size_t rows,
+                     int columns, float* out) {
+  const int width = format.unit_columns();
+  const size_t units = rows * (columns / width);
+  std::vector<uint8_t> panel(unit_bytes(format.grid()));
+  for (size_t first = 0; first < units; first += kPanel) {  // each unit as a row of its own
+    const int count = int(std::min<size_t>(kPanel, units - first));
+    format.pack({values + first * format.stored_bytes, format.scales_apart ? scales + first : nullptr, count, 1},
+                panel.data());
+    for (int i = 0; i < count; ++i)
+      dequantize(format.packing, panel.data(), i, width / kBlock, out + (first + i) * width);
+  }
+}
+
 }  // namespace edgespec

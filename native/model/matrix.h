@@ -24,4 +24,8 @@ struct Matrix {
   void copy_row(int row, const Matrix& source, int source_row);
 };
 
+// Rows as their format stores them, to floats: for a table that stays in its file.
+void dequantize_rows(const WeightFormat& format, const uint8_t* values, const uint16_t* scales, size_t rows,
+                     int columns, float* out);
+
 }  // namespace edgespec

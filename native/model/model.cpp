@@ -4,24 +4,27 @@
 
 namespace edgespec {
 
-Model::Model(Shape given, Packed packed) : shape(std::move(given)), weights(shape) {
-  shape.check();
-  if (shape.fused) {
-    weights.declare("fuse", fuse, shape.hidden, shape.fused);
-    weights.place({&fuse});
-  }
+Model::Model(Shape given, Packed packed, std::shared_ptr<const Model> of)
+    : shape(std::move(given)), target(std::move(of)), weights(shape) {
+  shape.check(target ? &target->shape : nullptr);
+  const auto declare = [&](const char* name, Matrix& matrix, int rows, int columns) {
+    weights.declare(name, matrix, rows, columns);
+    weights.place({&matrix});
+  };
+  if (shape.fused) declare("fuse", fuse, shape.hidden, shape.fused);
+  if (shape.layer_embedding) layer_inputs.declare(weights, shape);
   for (size_t layer = 0; layer < shape.layers.size(); ++layer) {
     const BlockSite site{weights, shape, int(layer)};
-    sublayers.push_back(make_block(shape.layers[layer].mixer, site));
-    sublayers.push_back(make_block(shape.layers[layer].ffn, site));
+    const auto add = [&](const auto& block) { sublayers.push_back(make_block(block, site)); };
+    std::visit(add, shape.layers[layer].mixer), std::visit(add, shape.layers[layer].ffn);
+    layer_ends.push_back(make_layer_end(site));
   }
   weights.declare("norm", norm, shape.hidden);
-  if (weights.has("head")) {
-    weights.declare("head", head_, shape.vocabulary, shape.hidden);
-    weights.place({&head_});
-  }
-  weights.declare("embedding", embedding, shape.vocabulary, shape.hidden);
-  weights.place({&embedding});
+  if (weights.has("head")) declare("head", head_, shape.vocabulary, shape.hidden);
+  if (weights.has("embedding") || !target) declare("embedding", embedding, shape.vocabulary, shape.hidden);
+  require(whole_head().rows == shape.vocabulary && whole_head().columns == shape.hidden,
+          "the target's head has another shape");
+  if (shape.unfused) declare("unfuse", unfuse, shape.unfused, shape.hidden);
   adapters.resize(sublayers.size());
   for (size_t i = 0; i < adapters.size(); ++i) adapters[i].declare(weights, shape, i);
   weights.map(packed);

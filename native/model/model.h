@@ -3,15 +3,19 @@
 
 #include "../layers/block.h"
 #include "../layers/early_exit.h"
+#include "../layers/layer_embedding.h"
 
 namespace edgespec {
 
 // Every call checks its arguments, and throws std::invalid_argument before changing anything.
 class Model {
  public:
-  explicit Model(Shape shape, Packed packed = {});
+  // A draft head may borrow its target's cache, or, if it has no embedding, its target's head.
+  explicit Model(Shape shape, Packed packed = {}, std::shared_ptr<const Model> target = nullptr);
 
-  const Matrix& whole_head() const { return head_.format ? head_ : embedding; }
+  const Matrix& whole_head() const {
+    return head_.format ? head_ : embedding.format ? embedding : target->whole_head();
+  }
   const Matrix& head() const { return trimmed() ? trimmed_head_ : whole_head(); }
   bool trimmed() const { return trimmed_head_.rows > 0; }
   // VocabTrim: the head gives these tokens' logits alone. With none, it is whole again.
@@ -19,11 +23,14 @@ class Model {
   void check_tokens(const std::vector<int>& tokens) const;
 
   const Shape shape;
+  const std::shared_ptr<const Model> target;
   Weights weights;
   // Sublayer 2i is layer i's mixer, and 2i + 1 its feed-forward part.
   std::vector<std::unique_ptr<Block>> sublayers;
   std::vector<Adapter> adapters;  // by sublayer
-  Matrix embedding, fuse;
+  std::vector<std::unique_ptr<Block>> layer_ends;
+  LayerInputs layer_inputs;
+  Matrix embedding, fuse, unfuse;
   Vector norm;
 
  private:

@@ -20,19 +20,27 @@ void Weights::declare(const std::string& name, Vector& vector, int size) {
 }
 
 void Weights::declare_optional(const std::string& name, Vector& vector, int size) {
-  vectors_[name] = {&vector, size};
+  vectors_[name] = {&vector, size, 1};
 }
 
-void Weights::place(std::initializer_list<Matrix*> product, bool interleaved) {
+void Weights::declare_transposed(const std::string& name, Vector& vector, int rows, int columns) {
+  declare(name, vector, rows * columns);
+  vectors_[name].columns = columns;
+}
+
+void Weights::place(std::initializer_list<Matrix*> product, int placing) {
+  const bool interleaved = placing & kInterleaved, sparse = placing & kSparse;
   const size_t start = packed_.bytes;
   size_t offset = start, side_by_side = 0;
   for (const Matrix* matrix : product) {
+    if (!matrix->format) continue;
     side_by_side += matrix->panel_bytes();
     packed_.bytes += matrix->panel_bytes() * matrix->panels.size();
   }
   for (Matrix* matrix : product) {
+    if (!matrix->format) continue;
     const size_t bytes = matrix->panel_bytes();
-    places_.push_back({matrix, offset, interleaved ? side_by_side : bytes, start, packed_.bytes});
+    places_.push_back({matrix, offset, interleaved ? side_by_side : bytes, start, packed_.bytes, sparse});
     offset += interleaved ? bytes : bytes * matrix->panels.size();
   }
 }
@@ -43,20 +51,23 @@ void Weights::map(Packed given) {
   if (!given.data) own_ = std::make_unique<Mapping>(packed_.bytes, true);
   packed_.data = own_ ? own_->data() : given.data;
   size_t next = 0;
-  for (const auto& [matrix, offset, stride, start, end] : places_) {
+  for (const auto& [matrix, offset, stride, start, end, sparse] : places_) {
     for (size_t panel = 0; panel < matrix->panels.size(); ++panel)
       matrix->panels[panel] = const_cast<uint8_t*>(packed_.data) + offset + panel * stride;
     while (next < places_.size() && places_[next].product_start < end) ++next;
     matrix->following = packed_.data + end;
-    matrix->following_bytes = next < places_.size() ? places_[next].product_end - end : 0;
+    const bool is_next_whole = next < places_.size() && !places_[next].sparse;
+    matrix->following_bytes = is_next_whole ? places_[next].product_end - end : 0;
   }
 }
 
 void Weights::set_vector(const std::string& name, const float* values, size_t size) {
   const auto found = vectors_.find(name);
   require(found != vectors_.end(), "no vector has this name");
-  require(size == size_t(found->second.second), "a vector has the wrong size");
-  found->second.first->assign(values, values + size);
+  const auto [vector, declared, columns] = found->second;
+  require(size == size_t(declared), "a vector has the wrong size");
+  vector->resize(size);
+  for (size_t i = 0, rows = size / columns; i < size; ++i) (*vector)[i % columns * rows + i / columns] = values[i];
 }
 
 bool Weights::set_rows(Pool& pool, const std::string& name, int first_row, const uint8_t* values,

@@ -32,11 +32,23 @@ class Weights {
   void declare(const std::string& name, Matrix& matrix, int rows, int columns);
   void declare(const std::string& name, Vector& vector, int size);
   void declare_optional(const std::string& name, Vector& vector, int size);
-  // Puts one product's matrices next: one after another, or a panel of each in turn.
-  void place(std::initializer_list<Matrix*> product, bool interleaved = false);
+  // It is given as [rows][columns], and held as [columns][rows].
+  void declare_transposed(const std::string& name, Vector& vector, int rows, int columns);
+  enum Placing {
+    kInterleaved = 1,  // a panel of each matrix in turn
+    kSparse = 2,       // a pass reads only parts, so nothing is fetched ahead
+  };
+  // Puts one product's matrices next, but for those that were not declared.
+  void place(std::initializer_list<Matrix*> product, int placing = 0);
   // Then they get their memory: zeros of its own, or what was packed before.
   void map(Packed packed);
 
+  struct Declared {
+    Vector* vector;
+    int size, columns;
+  };
+  const std::map<std::string, Matrix*>& matrices() const { return matrices_; }
+  const std::map<std::string, Declared>& vectors() const { return vectors_; }
   Packed packed() const { return packed_; }
   void set_vector(const std::string& name, const float* values, size_t size);
   // Rows as their format stores them, from a multiple of 32 on. False if any is not finite.
@@ -48,6 +60,7 @@ class Weights {
     Matrix* matrix;
     size_t offset, stride;  // of its panels
     size_t product_start, product_end;
+    bool sparse;
   };
 
   const Shape& shape_;
@@ -55,7 +68,7 @@ class Weights {
   Packed packed_;
   std::unique_ptr<Mapping> own_;
   std::map<std::string, Matrix*> matrices_;
-  std::map<std::string, std::pair<Vector*, int>> vectors_;  // with their sizes
+  std::map<std::string, Declared> vectors_;
 };
 
 }  // namespace edgespec

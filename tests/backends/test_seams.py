@@ -11,8 +11,9 @@ from edgespec import _native
 from edgespec.backends.choice import Hardware
 from edgespec.backends.contract import Segment
 from edgespec.backends.onnx.backend import OnnxBackend
+from edgespec.bundle.architecture import Architecture, Layer, Rotary
 from edgespec.bundle.layout import is_optional, tensor_shapes
-from edgespec.bundle.manifest import Architecture, Layer, Manifest, Rotary
+from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.reading import open_bundle, tensors_of
 from edgespec.bundle.writing import write_manifest
 from edgespec.export.calibrate import float_model

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from edgespec.bundle.manifest import Architecture, Manifest, StoredModel, Text
+from edgespec.bundle.architecture import Architecture
+from edgespec.bundle.manifest import Manifest, StoredModel, Text
 from edgespec.bundle.parsing import format_manifest
 from edgespec.bundle.reading import read_manifest
 from edgespec.bundle.writing import staged_folder

@@ -8,47 +8,66 @@ from numpy.typing import NDArray
 
 import edgespec._native as _native
 from edgespec.backends.contract import Logits, Segment
-from edgespec.bundle.layout import has_separable_key_bias
-from edgespec.bundle.manifest import Tensor
+from edgespec.backends.native.shape import key_biases, native_shape
+from edgespec.bundle.architecture import Experts
+from edgespec.bundle.layout import LAYER_EMBEDDING, MTP, TRIMMED_HEAD
+from edgespec.bundle.manifest import StoredModel, Tensor
 from edgespec.bundle.reading import Tensors
+from edgespec.bundle.traffic import pass_bytes, routed_bytes
 from edgespec.errors import EdgespecError
 
 _PANEL_ROWS = 32
-_SALIENT_SHARE = 0.1  # gives ZipCache about the bytes of `auto`
-_SMALL_BIAS = 1.0  # about a key's own size. Keeping a larger one apart costs a little time
+_ROWS_AN_EXPERT, _MOST_PROMPT_ROWS = 32, 512
 _SLAB_BYTES = 2 << 20  # read and packed at a time, so that the weights are in memory only once
 _CHECKPOINT_SHARE, _LEAST_CHECKPOINT_BYTES = 0.25, 64 << 20  # of the weights
 
 
 class NativeBackend:
     name = "native"
-    prompt_rows = 64  # enough to hide the weights' reading. More would keep other answers waiting
     trees = batch_invariant = True
     row_counts: tuple[int, ...] = ()
     max_sequences = 8
+    expert_costs: Sequence[float]
+    model: _native.Model
 
-    def __init__(self, tensors: Tensors, *, pool: _native.Pool, kernels: str, context: int) -> None:
+    def __init__(
+        self,
+        tensors: Tensors,
+        *,
+        pool: _native.Pool,
+        kernels: str,
+        context: int,
+        target: "NativeBackend | None" = None,
+    ) -> None:
+        """A draft head may borrow its target's cache or head."""
         self.context, self.pool, self.pages = context, pool, _native.PagePool()
         self._tensors, stored = tensors, tensors.description
         self._unloaded = tensors.adapters.tensors if tensors.adapters else {}
         try:
-            small, large = _key_biases(tensors)
-            self.shape = _shape(tensors, context, large)
-            self.model = _native.Model(self.shape)
+            small, large = key_biases(tensors)
+            self.shape = native_shape(tensors, context, large)
+            self.model = (
+                _native.Model(self.shape, target.model) if target else _native.Model(self.shape)
+            )
             for name, tensor in stored.tensors.items():
                 if name in small:
                     self.model.set_vector(name, small[name])
-                elif name != "trimmed_head":  # `trim_head` takes its rows from the whole head
+                # `trim_head` copies the whole head's rows, and a table is read a row at a time.
+                elif name not in (TRIMMED_HEAD, LAYER_EMBEDDING) and not name.startswith(MTP):
                     self._load(name, tensor)
         except ValueError as error:
             raise EdgespecError(f"cannot run {stored.source}: {error}") from error
         except MemoryError as error:
             raise EdgespecError(f"{stored.source} does not fit in this device's memory") from error
         self._batch = _native.Batch(self.model, pool, kernels)
-        windows = any(mixer.window for mixer in stored.architecture.mixers)
-        gives_pages_back = windows or any(4 in bits for bits in stored.kv_bits)
+        a = stored.architecture
+        self.is_recurrent, self.expert_costs = a.is_recurrent, _expert_costs(stored)
+        self.prompt_rows = _prompt_rows(a.experts)
+        forgets = a.is_recurrent or any(
+            m.window or 4 in stored.kv_bits[i] for i, m in a.cached.items()
+        )
         allowed = max(int(_CHECKPOINT_SHARE * self.model.packed.size), _LEAST_CHECKPOINT_BYTES)
-        self.checkpoint_bytes = allowed if gives_pages_back and not stored.zipcache else 0
+        self.checkpoint_bytes = allowed if forgets and not stored.zipcache else 0
 
     @property
     def cache_bytes(self) -> int:
@@ -66,7 +85,9 @@ class NativeBackend:
                 hidden = self._tensors.description.architecture.hidden
                 s.tapped = np.empty((len(s.taps), len(s.tokens), hidden), np.float32)
             tokens, parents = list(map(int, s.tokens)), list(map(int, s.parents))
-            extras = s.steps, s.stream, s.taps, s.tapped, s.inputs
+            inputs = self._layer_embeddings(tokens) if s.inputs is None else s.inputs
+            lender = cast(_native.Sequence | None, s.lender)
+            extras = s.steps, s.stream, s.taps, s.tapped, inputs, s.settled, lender
             parts.append((sequence, tokens, parents, logits, *extras))
         self._batch.forward(parts)
         return [part[3] for part in parts]
@@ -81,8 +102,14 @@ class NativeBackend:
     def fuse(self, states: NDArray[np.float32]) -> NDArray[np.float32]:
         """What enters a draft head's layer, from the target's tapped states."""
         stream = np.empty((len(states), self._tensors.description.architecture.hidden), np.float32)
-        self._batch.fuse(states, stream)
+        self._batch.fuse(states, stream, False)
         return stream
+
+    def unfuse(self, finals: NDArray[np.float32]) -> NDArray[np.float32]:
+        """A draft head's last states, as wide as the target's."""
+        width = self._tensors.description.tensors["unfuse"].shape[0]
+        self._batch.fuse(finals, states := np.empty((len(finals), width), np.float32), True)
+        return states
 
     def prepare_skipping(self) -> None:
         for name, tensor in self._unloaded.items():
@@ -96,6 +123,23 @@ class NativeBackend:
         for name in ("model", "pages", "_batch"):
             vars(self).pop(name, None)
 
+    def _layer_embeddings(self, tokens: Sequence[int]) -> NDArray[np.float32] | None:
+        """The table is as large as the rest of the model, so it stays in its file."""
+        stored = self._tensors.description
+        if not (table := stored.tensors.get(LAYER_EMBEDDING)):
+            return None
+        rows = np.empty((len(tokens), table.shape[1]), np.float32)
+        for row, token in enumerate(tokens):
+            if 0 <= token < table.shape[0]:  # or the pass refuses it
+                values, scales = self._tensors.read(LAYER_EMBEDDING, slice(token, token + 1))
+                _native.dequantize(
+                    table.format,
+                    values.ravel().view(np.uint8),
+                    _halves(scales),
+                    rows[row : row + 1],
+                )
+        return rows
+
     def _load(self, name: str, tensor: Tensor) -> None:
         if len(tensor.shape) == 1:
             self.model.set_vector(name, self._tensors.read(name, slice(0, tensor.shape[0]))[0])
@@ -104,52 +148,24 @@ class NativeBackend:
         step = max(1, _SLAB_BYTES * count // (tensor.nbytes * _PANEL_ROWS)) * _PANEL_ROWS
         for first in range(0, count, step):
             values, scales = self._tensors.read(name, slice(first, min(first + step, count)))
-            halves = np.empty(0, np.uint16) if scales is None else scales.ravel().view(np.uint16)
             stored = values.ravel().view(np.uint8)
-            if not self.model.set_rows(self.pool, name, first, stored, halves):
+            if not self.model.set_rows(self.pool, name, first, stored, _halves(scales)):
                 source = self._tensors.description.source
                 raise EdgespecError(f"{source} is damaged: {name} holds NaN or infinite weights")
 
 
-def _key_biases(tensors: Tensors) -> tuple[dict[str, NDArray[np.float32]], dict[int, list[float]]]:
-    """The parts that are cached with the keys, by tensor, and those kept apart, by layer."""
-    small, large = {}, {}
-    for index, a in enumerate(tensors.description.architecture.mixers):
-        if has_separable_key_bias(tensors.description.tensors, index):
-            name, pairs = f"layers.{index}.k_bias", a.pairs
-            bias = tensors.read(name, slice(0, a.kv_heads * a.head_dim))[0].reshape(a.kv_heads, -1)
-            if not a.softcap:  # what rope leaves alone adds the same to all of a row's scores
-                bias = np.where(np.arange(a.head_dim) < 2 * pairs, bias, 0)
-            apart = np.zeros(bias.shape, bool)
-            sizes = np.hypot(bias[:, :pairs], bias[:, pairs : 2 * pairs])
-            apart[:, : 2 * pairs] = np.tile(sizes > _SMALL_BIAS, 2)
-            small[name] = np.where(apart, 0, bias).ravel()
-            if apart.any():
-                large[index] = np.where(apart, bias, 0).ravel().tolist()
-    return small, large
+def _halves(scales: NDArray[np.float16] | None) -> NDArray[np.uint16]:
+    return np.empty(0, np.uint16) if scales is None else scales.ravel().view(np.uint16)
 
 
-def _shape(tensors: Tensors, context: int, key_biases: dict[int, list[float]]) -> _native.Shape:
-    stored, adapters = tensors.description, tensors.adapters
-    a, layers = stored.architecture, []
-    for index, (m, ffn, bits) in enumerate(zip(a.mixers, a.ffns, stored.kv_bits, strict=True)):
-        sizes = m.heads, m.kv_heads, m.head_dim, m.scale, m.softcap, m.window
-        rope = a.rotaries.index(m.rope) if m.rope else -1
-        mixer = _native.AttentionShape(*sizes, rope, *bits, key_biases.get(index, []))
-        dense = _native.DenseShape(ffn.intermediate, ffn.activation == "gelu_tanh")
-        layers.append(_native.LayerShape(mixer, dense))
-    every = stored.tensors | (adapters.tensors if adapters else {})
-    return _native.Shape(
-        hidden=a.hidden,
-        vocabulary=a.vocabulary,
-        context=context,
-        norm_epsilon=a.norm_epsilon,
-        embedding_scale=a.embedding_scale,
-        logit_softcap=a.logit_softcap,
-        salient_share=_SALIENT_SHARE if stored.zipcache else 0,
-        adapter_rank=adapters.rank if adapters else 0,
-        layers=layers,
-        ropes=[_native.Rope(rope.frequencies, rope.scale) for rope in a.rotaries],
-        formats={name: tensor.format for name, tensor in every.items() if len(tensor.shape) == 2},
-        fused=every["fuse"].shape[1] if "fuse" in every else 0,
-    )
+def _prompt_rows(experts: Experts | None) -> int:
+    """Enough to hide the weights' reading. More would keep other answers waiting."""
+    sparsity = experts.count // experts.used if experts else 1
+    return min(max(_ROWS_AN_EXPERT * sparsity, 64), _MOST_PROMPT_ROWS)
+
+
+def _expert_costs(stored: StoredModel) -> list[float]:
+    if not (experts := stored.architecture.experts) or "fuse" in stored.tensors:
+        return []
+    share, used = routed_bytes(stored) / pass_bytes(stored), experts.used / experts.count
+    return [share * ((1 - (1 - used) ** rows) / used - 1) for rows in range(1, 65)]

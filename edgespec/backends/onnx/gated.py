@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from edgespec.backends.contract import Logits, Step
 from edgespec.backends.onnx.passes import FusedPass, HostCache, Rows
 from edgespec.bundle import graph_names as names
-from edgespec.bundle.manifest import Architecture
+from edgespec.bundle.architecture import Architecture
 
 
 class GatedPass(FusedPass):

@@ -9,14 +9,17 @@ from numpy.typing import NDArray
 
 from edgespec.backends.contract import Logits, Steps
 from edgespec.bundle import graph_names as names
-from edgespec.bundle.manifest import Architecture
+from edgespec.bundle.architecture import Architecture
 
 CAPACITY_STEP = 256
 
 
 class HostCache:
     def __init__(self, architecture: Architecture, graph: str) -> None:
-        mixers, dtype = architecture.mixers, np.dtype(np.int8 if graph == names.PACKED else "f4")
+        mixers, dtype = (
+            architecture.attention.values(),
+            np.dtype(np.int8 if graph == names.PACKED else "f4"),
+        )
         # [key or value, 1, kv_heads, capacity, head_dim]
         self.layers: list[NDArray[Any]] = [
             np.zeros((2, 1, a.kv_heads, 0, a.head_dim), dtype) for a in mixers

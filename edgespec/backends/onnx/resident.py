@@ -8,7 +8,7 @@ import numpy as np
 from edgespec.backends.contract import Logits
 from edgespec.backends.onnx.passes import Rows
 from edgespec.bundle import graph_names as names
-from edgespec.bundle.manifest import Architecture
+from edgespec.bundle.architecture import Architecture
 
 
 class ResidentPass:
@@ -22,7 +22,9 @@ class ResidentPass:
         layers = range(len(a.layers))
         self._inputs = [name for layer in layers for name in names.cache_inputs(layer)]
         self._outputs = [n for i in layers for n in names.cache_outputs(names.RESIDENT, i)]
-        shapes = [(1, mixer.kv_heads, 1, mixer.head_dim) for mixer in a.mixers for _ in "kv"]
+        shapes = [
+            (1, mixer.kv_heads, 1, mixer.head_dim) for mixer in a.attention.values() for _ in "kv"
+        ]
         self._nothing = [np.zeros(shape, np.float32) for shape in shapes]
         self.entries: list[Any] = []  # on the device
         self._places = np.empty(0, np.int64)  # of each slot, in `entries`

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from edgespec.backends.contract import Backend
+from edgespec.backends.contract import Backend, Logits
 from edgespec.backends.top import Top, top_tokens
 from edgespec.errors import UsageError
 from edgespec.prompts import Prompt
@@ -30,13 +30,15 @@ class Sample:
     logprobs: list[list[float]] = field(default_factory=list)
 
 
-def encode_prompts(codec: TextCodec, prompts: Sequence[Prompt], context: int) -> Iterator[Sample]:
+def encode_prompts(
+    codec: TextCodec, prompts: Sequence[Prompt], context: int, first_number: int = 0
+) -> Iterator[Sample]:
     """Long texts are cut into pieces, and long prompts keep their end.
 
     A model that can think does so for every other prompt, since it writes otherwise when it does.
     """
     longest = max(2, min(_PROMPT_TOKENS, context // 2))
-    for number, prompt in enumerate(prompts):
+    for number, prompt in enumerate(prompts, first_number):
         if prompt.messages is None:
             tokens = codec.encode_prompt(prompt.text or "", raw=True)
             for start in range(0, len(tokens) - 1, longest):
@@ -96,32 +98,74 @@ def _answer_together(
     shared = next((i for i, column in enumerate(columns) if len(set(column)) > 1), 0)
     sequence.prefill(samples[0].tokens[:shared])
 
-    slots: dict[tuple[int, int], int] = {}  # by parent and token: prompts share their openings
-    open_answers = []  # each with the pending node that its last token follows
-    for sample in samples:
-        parent = -1
-        for token in sample.tokens[shared:-1]:
-            parent = slots.setdefault((parent, token), len(slots))
-        open_answers.append((sample, parent))
-    parents, tokens = [parent for parent, _ in slots], [token for _, token in slots]
-    for first in range(0, len(tokens), backend.prompt_rows):
-        if expired():
-            return
-        rows = slice(first, first + backend.prompt_rows)
-        sequence.forward(tokens[rows], parents[rows], 0)
-
-    nodes = len(tokens)
+    branches = (_Forks if backend.is_recurrent else _Tree)(sequence)
+    if not branches.open([sample.tokens[shared:-1] for sample in samples], expired):
+        return
+    open_answers = list(enumerate(samples))
     while open_answers and not expired():
-        last_tokens = [sample.tokens[-1] for sample, _ in open_answers]
-        logits = sequence.forward(last_tokens, [p for _, p in open_answers], len(open_answers))
+        logits = branches.extend({branch: sample.tokens[-1] for branch, sample in open_answers})
         top, logprobs = top_tokens(logits, NOTED_TOKENS)
         scores = np.array(logprobs) / _TEMPERATURE + random.gumbel(size=np.shape(logprobs))
         going_on = []
-        for row, (sample, _) in enumerate(open_answers):
+        for row, (branch, sample) in enumerate(open_answers):
             sample.tokens.append(top[row][scores[row].argmax()])
             sample.top.append(top[row])
             sample.logprobs.append(logprobs[row])
             full = len(sample.top) == ANSWER_TOKENS or len(sample.tokens) == backend.context
             if not full and sample.tokens[-1] not in stop_tokens:
-                going_on.append((sample, nodes + row))
-        nodes, open_answers = nodes + len(last_tokens), going_on
+                going_on.append((branch, sample))
+        open_answers = going_on
+
+
+class _Tree:
+    """Answers as branches of one pending tree, which any backend can hold."""
+
+    def __init__(self, sequence: CachedSequence) -> None:
+        self._sequence = sequence
+        self._tips: list[int] = []
+
+    def open(self, prompts: Sequence[Sequence[int]], expired: Callable[[], bool]) -> bool:
+        slots: dict[tuple[int, int], int] = {}  # by parent and token: prompts share their openings
+        for prompt in prompts:
+            parent = -1
+            for token in prompt:
+                parent = slots.setdefault((parent, token), len(slots))
+            self._tips.append(parent)
+        parents, tokens = [parent for parent, _ in slots], [token for _, token in slots]
+        self._nodes, step = len(tokens), self._sequence.backend.prompt_rows
+        for first in range(0, len(tokens), step):
+            if expired():
+                return False
+            self._sequence.forward(tokens[first : first + step], parents[first : first + step], 0)
+        return True
+
+    def extend(self, tokens: dict[int, int]) -> Logits:
+        """A token for each of some branches."""
+        parents = [self._tips[branch] for branch in tokens]
+        for branch in tokens:
+            self._tips[branch], self._nodes = self._nodes, self._nodes + 1
+        return self._sequence.forward(list(tokens.values()), parents, len(tokens))
+
+
+class _Forks:
+    """The same as sequences of their own: a recurrent layer walks its whole tree in every pass."""
+
+    def __init__(self, sequence: CachedSequence) -> None:
+        self._sequence = sequence
+        self._forks: list[CachedSequence] = []
+
+    def open(self, prompts: Sequence[Sequence[int]], expired: Callable[[], bool]) -> bool:
+        for prompt in prompts:
+            self._forks.append(fork := self._sequence.fork())
+            for part in fork.passes(prompt):
+                if expired():
+                    return False
+                fork.append(part, 0)
+        return True
+
+    def extend(self, tokens: dict[int, int]) -> Logits:
+        batch = [self._forks[branch].segment([token], [-1], 1) for branch, token in tokens.items()]
+        logits = self._sequence.backend.run(batch)
+        for branch, token in tokens.items():
+            self._forks[branch].commit([0], [token])
+        return np.concatenate(logits)

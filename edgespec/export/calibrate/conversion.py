@@ -9,7 +9,7 @@ import numpy as np
 from edgespec.backends.choice import Hardware
 from edgespec.backends.contract import Logits
 from edgespec.backends.top import log_softmax
-from edgespec.bundle.layout import head_name
+from edgespec.bundle.layout import head_name, is_routed
 from edgespec.bundle.manifest import Bundle, Precision
 from edgespec.export.calibrate import float_model
 from edgespec.export.calibrate.float_model.operators import normalized
@@ -22,14 +22,17 @@ _HEAD_SLAB = 8192
 
 
 def kept_precisions(source: Checkpoint, weights: Precision | None) -> dict[str, Precision]:
-    """Q4_0 and Q8_0 stay as they are, and other types get 8 bits, as rounding twice loses much.
+    """Q4_0, Q8_0 and experts in MXFP4 stay as they are. Other types get 8 bits.
 
-    If int4 is asked for, only those keep 8 bits that the file's maker gave more than 5.
+    Rounding twice loses much. If int4 is asked for, only those keep 8 bits that the file's maker
+    gave more than 5.
     """
     precisions: dict[str, Precision] = {}
     for name in source.tensor_names if weights != "f16" else ():
         if len(source.shape(name)) == 2 and (stored := source.quantized_as(name)):
-            if exact := source.read_exactly(name, slice(0, 1)):
+            if stored[0] == "MXFP4" and is_routed(name):
+                precisions[name] = "mxfp4"
+            elif exact := source.read_exactly(name, slice(0, 1)):
                 precisions[name] = exact.precision
             elif weights != "int4" or stored[1] > _MOST_BITS_FOR_INT4:
                 precisions[name] = "int8"
@@ -47,6 +50,7 @@ def describe_conversion(
             bundle.manifest.target.tensors[name],
         )
         exact = source.read_exactly(name, slice(0, 1)) and became.precision != "f16"
+        exact = exact or became.precision == "mxfp4"
         fates[f"{kind} exactly" if exact else f"{kind} converted to {became.precision}"] += 1
     text = "matrices: " + ", ".join(f"{count} {fate}" for fate, count in fates.items())
     if all(fate.endswith("exactly") for fate in fates):
@@ -60,14 +64,10 @@ def describe_conversion(
 
 def float_logits(source: Checkpoint, sequences: Sequence[Sequence[int]]) -> Logits:
     """Of the source's own values, in float32: one sequence's rows after another's."""
-    a, stream = source.architecture, float_model.embed(source, sequences)
+    a, model = source.architecture, float_model.FloatModel(source, sequences)
     for index in range(len(a.layers)):
-        tensors = float_model.read_layer(source, index)
-        stream = float_model.run_layer(a, index, tensors, stream, list(map(len, sequences)))
-    final, head = (
-        normalized(a, stream) * source.read("norm"),
-        head_name(source.tensor_names),
-    )
+        model.advance(index, model.read_layer(index))
+    final, head = normalized(a, model.stream) * source.read("norm"), head_name(source.tensor_names)
     slabs = (slice(first, first + _HEAD_SLAB) for first in range(0, a.vocabulary, _HEAD_SLAB))
     wanted = np.hstack([final @ source.read(head, slab).T for slab in slabs])
     if a.logit_softcap:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.bundle.architecture import Architecture
 from edgespec.bundle.layout import head_name
-from edgespec.bundle.manifest import Architecture
 from edgespec.export.calibrate import float_model
 from edgespec.export.calibrate.float_model import INPUTS, relative_error
 from edgespec.export.calibrate.float_model.attention import run_attention
@@ -25,6 +25,7 @@ Arrays = dict[str, NDArray[Any]]
 
 # Where each input's channel scaling is undone. `down` comes first, as it changes the rows of `up`.
 _UNDONE_IN = {"down": "up", "gate_up": "ffn_norm", "o": None, "qkv": "attention_norm"}
+_UNDONE_IN |= dict.fromkeys(("embedding_gate", "embedding_out"))
 _HARM_TOKENS = 320
 _SINK_TOKENS = 4  # these draw attention out of all proportion, and the cache keeps them precise
 _HEAD_SLAB = 8192
@@ -50,23 +51,31 @@ def round_layer(
     The `kept` matrices need no rounding here, and the `exact` among them may not be rescaled.
     """
     arrays = Arrays()
+    if (squares := moments.pop("experts", None)) is not None:  # rounded as they are written
+        importance = squares.diagonal() if squares.ndim == 2 else squares
+        arrays["expert_gate.importance"] = arrays["expert_up.importance"] = importance
     for name, undone_in in _UNDONE_IN.items():
-        squares = moments.pop(name)
-        if all(matrix in kept for matrix in INPUTS[name]):
+        matrices = [matrix for matrix in INPUTS[name] if matrix in tensors]
+        if all(matrix in kept for matrix in matrices):
             continue
+        squares = moments.pop(name)
+        if name == "gate_up" and "router" in tensors:  # the experts read that norm too
+            undone_in = None
         feedback = feedback_of(squares) if squares.ndim == 2 else None
         importance = feedback.importance if feedback else squares
-        weights = np.concatenate([rescaled(tensors[m], arrays, m) for m in INPUTS[name]])
+        weights = np.concatenate([rescaled(tensors[m], arrays, m) for m in matrices])
+        beside = ["delta_a", "delta_b"] if "delta_qkv" in matrices else []
         scaling = np.ones(weights.shape[1], np.float32)
-        if undone_in and not any(part in exact for part in (undone_in, *INPUTS[name])):
+        if undone_in and not any(part in exact for part in (undone_in, *matrices, *beside)):
             scaling = channel_scales(weights, importance)
             arrays[f"{undone_in}.rows"] = 1 / scaling
         if feedback:
             quantized = quantize_compensated(weights, feedback, scaling)
         else:
             quantized = quantize_weighted(weights * scaling, importance / scaling**2, threads)
+        arrays |= {f"{matrix}.columns": scaling for matrix in beside}
         first = 0
-        for matrix in INPUTS[name]:
+        for matrix in matrices:
             rows = slice(first, first := first + len(tensors[matrix]))
             arrays[f"{matrix}.columns"] = scaling
             arrays[f"{matrix}.codes"] = quantized.codes[rows]
@@ -78,7 +87,9 @@ def round_head(source: WeightSource, stream: Floats) -> Arrays:
     """Always compensated: the head's errors reach the logits undiluted."""
     final = normalized(source.architecture, stream) * source.read("norm")
     feedback, head = feedback_of(final.T @ final), head_name(source.tensor_names)
-    scaling = channel_scales(source.read(head, slice(0, _HEAD_SLAB)), feedback.importance)
+    scaling = np.ones(source.architecture.hidden, np.float32)
+    if not source.architecture.has_published_head:
+        scaling = channel_scales(source.read(head, slice(0, _HEAD_SLAB)), feedback.importance)
     slabs = [
         quantize_compensated(source.read(head, slice(first, first + _HEAD_SLAB)), feedback, scaling)
         for first in range(0, source.architecture.vocabulary, _HEAD_SLAB)
@@ -145,7 +156,7 @@ class CachePeaks:
     """A cache that changes nothing, and notes the largest size of each key and value channel."""
 
     def __init__(self, architecture: Architecture, index: int) -> None:
-        self._pairs = (mixer := architecture.mixers[index]).pairs
+        self._pairs = (mixer := architecture.attention[index]).pairs
         self.peaks = np.zeros((2, mixer.kv_heads, mixer.head_dim), np.float32)
 
     def __call__(self, keys: Floats, values: Floats) -> tuple[Floats, Floats]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from edgespec.bundle.layout import Shape, head_name, tensor_shapes, with_cache
+from edgespec.bundle.layout import Shape, head_name, tables, tensor_shapes, with_cache
 from edgespec.bundle.manifest import Precision, StoredModel
 from edgespec.export.calibrate.calibration import Calibration
 from edgespec.export.calibrate.conversion import kept_precisions
@@ -50,7 +50,9 @@ def refine_target(
         )
         harms, architecture = weights.harms(), checkpoint.architecture
         if rounds:
-            precisions: dict[str, Precision] = {"embedding": "int8"}
+            precisions: dict[str, Precision] = dict.fromkeys(
+                tables(checkpoint.tensor_names), "int8"
+            )
             if recipe.effort == "best":
                 precisions[head] = "int8"
                 precisions |= most_repaying(harms, tensor_shapes(architecture))
@@ -58,12 +60,18 @@ def refine_target(
             tensors = round_model(weights, "target", "int4", weights.quantize, precisions | kept)
             model = write_model(tensors, folder, report)
         peaks = weights.cache_peaks() if recipe.packs_cache else None
-        by_layer = [
-            (harms[f"layers.{index}.keys"], harms[f"layers.{index}.values"])
-            for index in range(len(architecture.layers))
-        ]
-        model = dataclasses.replace(model, auto_kv_bits=allocate_bits(by_layer))
-        fragile = [harms[f"layers.{i}.cache"] > _MOST_CACHE_HARM for i in range(len(by_layer))]
+        cached, layers = list(architecture.cached), range(len(architecture.layers))
+
+        def harm(index: int, what: str) -> float:
+            """To all the layers that read this one's cache."""
+            readers = (i for i, m in architecture.attention.items() if index in (i, m.kv_source))
+            return sum(harms[f"layers.{reader}.{what}"] for reader in readers)
+
+        chosen = allocate_bits([(harm(i, "keys"), harm(i, "values")) for i in cached])
+        by_layer = dict(zip(cached, chosen, strict=True))
+        auto = tuple(by_layer.get(index, (8, 8)) for index in layers)
+        model = dataclasses.replace(model, auto_kv_bits=auto)
+        fragile = [harm(index, "cache") > _MOST_CACHE_HARM for index in layers]
         default = [
             (16, 16) if wide else bits for wide, bits in zip(fragile, model.kv_bits, strict=True)
         ]

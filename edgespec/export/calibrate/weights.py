@@ -5,8 +5,9 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from edgespec.bundle.layout import TRIMMED_HEAD, head_name
+from edgespec.bundle.layout import MTP, TRIMMED_HEAD, head_name, part_of
 from edgespec.bundle.manifest import Precision
 from edgespec.device import default_threads
 from edgespec.errors import EdgespecError
@@ -16,7 +17,7 @@ from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.resuming import load_arrays, save_arrays
 from edgespec.export.weight_file import round_to_nearest
 from edgespec.quant.grid import Quantized
-from edgespec.quant.search import Floats
+from edgespec.quant.search import Floats, quantize_weighted
 
 
 class CalibratedWeights:
@@ -54,13 +55,14 @@ class CalibratedWeights:
         measure: bool,
     ) -> None:
         """Does whatever the work folder does not hold yet. `measure` makes `harms` available."""
-        layers, lengths = len(self.architecture.layers), [len(s) for s in sequences]
+        layers = len(self.architecture.layers)
         steps = [*(f"layers.{index}" for index in range(layers)), "head"]
         missing = [i for i, step in enumerate(steps) if load_arrays(self._path(step)) is None]
         if not missing:
             return
         saved = load_arrays(self._path(f"stream.{missing[0]}"))
-        stream = saved["stream"] if saved else float_model.embed(self._source, sequences)
+        model = float_model.FloatModel(self._source, sequences)
+        model.carried |= saved or {}
         moments: dict[str, Floats] = {}
 
         def observe(name: str, rows: Floats) -> None:
@@ -68,28 +70,32 @@ class CalibratedWeights:
 
         for index in range(missing[0] if saved else 0, layers):
             progress(index / (layers + 1))
-            tensors = float_model.read_layer(self._source, index)
-            layer = self.architecture, index, tensors, stream, lengths
+            tensors = model.read_layer(index)
             if index not in missing:
-                stream = float_model.run_layer(*layer)
+                model.advance(index, tensors)
                 continue
-            cache = refinement.CachePeaks(self.architecture, index)
+            layer = self.architecture, index, tensors, model.stream, model.lengths
+            attends = index in self.architecture.attention
+            cache = refinement.CachePeaks(self.architecture, index) if attends else None
+            moments.clear()
             with np.errstate(all="ignore"):
-                stream = float_model.run_layer(*layer, observe, cache)
-                if not all(np.isfinite(x).all() for x in (np.square(stream), *moments.values())):
+                model.advance(index, tensors, observe, *filter(None, [cache]))
+                sums = np.square(model.stream), *moments.values()
+                if not all(np.isfinite(x).all() for x in sums):
                     raise EdgespecError(f"{self.name}: the activations of layer {index} overflow")
             kept = [part for part in tensors if f"layers.{index}.{part}" in self._kept]
             exact = [p for p in kept if self._source.read_exactly(f"layers.{index}.{p}", slice(1))]
             arrays = refinement.round_layer(tensors, moments, kept, exact, default_threads())
-            arrays["cache.peaks"] = cache.peaks
-            if measure:
+            arrays["cache.peaks"] = cache.peaks if cache else np.empty(0, np.float32)
+            if measure and cache:
                 arrays |= refinement.cache_harms(*layer, cache.peaks)
             if measure and compensate:
                 arrays |= refinement.matrix_harms(*layer, arrays)
-            self._save(f"stream.{index + 1}", {"stream": stream})
+            self._save(f"stream.{index + 1}", model.carried)
             self._save(f"layers.{index}", arrays)
             self._path(f"stream.{index}").unlink(missing_ok=True)
-        self._save("head", refinement.round_head(self._source, stream) if self._rounds_head else {})
+        head = refinement.round_head(self._source, model.stream) if self._rounds_head else {}
+        self._save("head", head)
         progress(1)
 
     def harms(self) -> dict[str, float]:
@@ -113,20 +119,29 @@ class CalibratedWeights:
         return peaks
 
     def read(self, name: str, rows: slice | None = None) -> Floats:
-        group, _, part = name.rpartition(".")
         stored = head_name(self._source.tensor_names) if name == "head" else name
         values = self._source.read(stored, rows)
-        return refinement.rescaled(values, self._saved(group or "head"), part, rows)
+        return refinement.rescaled(values, self._arrays_of(name), part_of(name), rows)
+
+    def read_blocks(self, name: str, rows: slice) -> NDArray[np.uint8]:
+        return self._source.read_blocks(name, rows)
 
     def quantize(self, name: str, rows: slice, weights: Floats, precision: Precision) -> Quantized:
         if name in self._kept:
             return self._source.round(name, rows, weights, precision)
         if precision != "int4" or name == "embedding":
             return round_to_nearest(name, rows, weights, precision)
-        group, _, part = name.rpartition(".")
-        saved, part = (self._saved(group), part) if group else (self._saved("head"), "head")
+        saved, part = self._arrays_of(name), "head" if name == TRIMMED_HEAD else part_of(name)
+        if f"{part}.codes" not in saved:
+            importance = saved.get(f"{part}.importance", np.ones(weights.shape[1], np.float32))
+            return quantize_weighted(weights, importance, default_threads())
         chosen = list(self.trimmed_ids[rows]) if name == TRIMMED_HEAD else rows
         return Quantized(saved[f"{part}.codes"][chosen], saved[f"{part}.scales"][chosen])
+
+    def _arrays_of(self, name: str) -> Arrays:
+        if name.startswith(MTP):
+            return {}
+        return self._saved(name.rpartition(".")[0] or "head")
 
     def _path(self, name: str) -> Path:
         return self._work / f"{name}.npz"

@@ -57,8 +57,11 @@ class Lessons:
     def _encoded(self, questions: Sequence[str]) -> list[Sample]:
         prompts = [Prompt(messages=({"role": "user", "content": each},)) for each in questions]
         samples: list[Sample] = []
-        with contextlib.suppress(UsageError):
-            samples += encode_prompts(self._target.codec, prompts, self._target.facts.context)
+        for number, prompt in enumerate(prompts):
+            with contextlib.suppress(UsageError):  # only this one is lost
+                samples += encode_prompts(
+                    self._target.codec, [prompt], self._target.facts.context, number
+                )
         return [each for each in samples if _question(each) not in self._apart]
 
     def _path(self) -> Path:

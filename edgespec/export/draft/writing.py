@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from edgespec.backends.choice import Hardware
-from edgespec.bundle.manifest import Manifest, StoredModel, Text
+from edgespec.bundle.layout import tables
+from edgespec.bundle.manifest import Manifest, Precision, StoredModel, Text
 from edgespec.bundle.tables import write_tables
 from edgespec.bundle.writing import write_manifest
 from edgespec.export.calibrate.answers import Sample
@@ -120,9 +121,8 @@ class DraftWriter:
         self, weights: CalibratedWeights, trimmed_ids: Sequence[int] | None = None
     ) -> StoredModel:
         weights.trimmed_ids = trimmed_ids or ()
-        tensors = round_model(
-            weights, "draft", "int4", weights.quantize, {"embedding": "int8"}, trimmed_ids
-        )
+        wider: dict[str, Precision] = dict.fromkeys(tables(weights.tensor_names), "int8")
+        tensors = round_model(weights, "draft", "int4", weights.quantize, wider, trimmed_ids)
         return write_model(tensors, self.folder)
 
     def _hits(self, stored: StoredModel, samples: Sequence[Sample]) -> list[list[bool]]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.contract import Backend, Logits, Segment, Step, Steps
-from edgespec.bundle.manifest import Architecture
+from edgespec.bundle.architecture import Architecture
 from edgespec.export.calibrate.answers import Sample
 from edgespec.quant.search import Floats
 from edgespec.runtime.sequence import CachedSequence

@@ -7,19 +7,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.bundle.architecture import Architecture
 from edgespec.bundle.kinds import Name, hub_id
 from edgespec.bundle.layout import tensor_shapes
-from edgespec.bundle.manifest import Architecture, Precision, StoredModel
+from edgespec.bundle.manifest import Precision
 from edgespec.bundle.reading import Tensors
 from edgespec.errors import EdgespecError
 from edgespec.export.hf import hub
 from edgespec.export.hf.architecture import decoder_settings, read_architecture
 from edgespec.export.hf.families import FAMILIES
 from edgespec.export.hf.listing import check_weight_files
-from edgespec.export.hf.settings import Settings, read_json
+from edgespec.export.hf.settings import Settings
 from edgespec.export.hf.shards import ShardTensor, find_tensors
-from edgespec.export.weight_file import encoding, place_in_order, round_to_nearest
-from edgespec.sources import DraftHead, Facts, Source
+from edgespec.export.weight_file import rounded_as_read
+from edgespec.sources import EagleHead, Facts, Source
 
 _LAYER_PREFIX = re.compile(r"^(model\.)?(midlayer\.|layers\.0\.)?")
 _TAPS, _EMBEDDING = "eagle_aux_hidden_state_layer_ids", "embed_tokens.weight"
@@ -29,17 +30,7 @@ _SOURCES |= {"fuse": "fc.weight", "norm": "norm.weight", "embedding": "lm_head.w
 _UNSUPPORTED = ("fc_norm", "norm_output", "attention_bias", "parallel_drafting")
 
 
-def head_settings(source: Name) -> Settings | None:
-    """None for a checkpoint that is no EAGLE-3 head, or that opening will find fault with."""
-    try:
-        path = hub.config(source) if hub_id(source) else Path(source).expanduser() / "config.json"
-        config = Settings(read_json(path), f"{source}/config.json")
-    except (EdgespecError, ImportError, RuntimeError, ValueError):
-        return None
-    return config if config.has("draft_vocab_size") else None
-
-
-def read_head(source: Name, config: Settings, target: Source) -> DraftHead:
+def read_eagle(source: Name, config: Settings, target: Source) -> EagleHead:
     """Its weights are rounded to nearest as they are loaded."""
     assert target.tensors
     theirs, layer = target.tensors.description.architecture, _layer(config)
@@ -84,7 +75,7 @@ def read_head(source: Name, config: Settings, target: Source) -> DraftHead:
     # A head as wide as its target was trained on the target's embedding, and may hold a copy.
     own = None if hidden == width else take(_EMBEDDING, theirs.vocabulary, hidden)
     stored.pop(_EMBEDDING, None)
-    head = DraftHead(
+    head = EagleHead(
         location=folder,
         facts=Facts.of(tensors.description, sum(part.nbytes for part in parts.values())),
         tensors=tensors,
@@ -95,7 +86,6 @@ def read_head(source: Name, config: Settings, target: Source) -> DraftHead:
         token_norm=parts["layers.0.attention_norm"].read(0, hidden),
         state_norm=vector("hidden_norm.weight", hidden),
         fusing_norm=vector("input_norm.weight", fused) if config.flag("norm_before_fc") else None,
-        norm_epsilon=layer.norm_epsilon,
         adds_to_normalised=config.flag("norm_before_residual"),
     )
     for entry in stored.values():
@@ -142,10 +132,10 @@ def _rounded(name: str, layer: Architecture, parts: dict[str, ShardTensor]) -> T
         n: "int4" for n, part in parts.items() if len(part.shape) == 2
     }
     matrices["fuse"] = "int8"  # a few channels of the target's states are far larger than the rest
-    placed = place_in_order({name: part.shape for name, part in parts.items()}, matrices)
 
     def read(name: str, rows: slice) -> NDArray[np.float32]:
         return parts[name].read(rows.start, rows.stop - rows.start)
 
-    model = StoredModel(name, layer, "", placed, {}, ((16, 16),))
-    return Tensors(model, encoding(placed, read, round_to_nearest))
+    return rounded_as_read(
+        name, layer, {n: part.shape for n, part in parts.items()}, matrices, read
+    )

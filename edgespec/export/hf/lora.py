@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.bundle.architecture import Architecture
 from edgespec.bundle.kinds import Name
 from edgespec.bundle.layout import Shape, tensor_shapes
-from edgespec.bundle.manifest import Architecture
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.hf.settings import Settings, read_json
 from edgespec.export.hf.shards import ShardTensor, read_header

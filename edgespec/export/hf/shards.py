@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,56 +12,63 @@ from numpy.typing import NDArray
 from edgespec.errors import EdgespecError
 from edgespec.export.hf.listing import INDEX_NAME, SINGLE_NAME, two_models_refusal
 from edgespec.export.hf.settings import read_json
+from edgespec.export.hf.views import FloatRows
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _STORED_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 
 
 @dataclass(frozen=True)
-class ShardTensor:
+class ShardTensor(FloatRows):
     name: str
     path: Path
     dtype: str
     shape: tuple[int, ...]
     offset: int
     nbytes: int
-    quantized_as: None = None
 
-    def read_exactly(self, first_row: int, rows: int) -> None:
-        """A safetensors checkpoint holds only floats."""
+    def rows_of(self, shape: tuple[int, ...], width: int | None) -> "ShardTensor":
+        """Checked, and then as rows of this width, or as a vector."""
+        self.check(shape)
+        size = math.prod(shape)
+        return replace(self, shape=(size // width, width) if width else (size,))
 
-    def check(self, shape: tuple[int, ...]) -> None:
-        if self.dtype not in _STORED_TYPES:
+    def check(self, shape: tuple[int, ...], byte_type: str | None = None) -> None:
+        """It must hold floats, or else bytes of this type."""
+        if self.dtype not in (known := [byte_type] if byte_type else list(_STORED_TYPES)):
             raise EdgespecError(
                 f"{self.path}: {self.name} is stored as {self.dtype}; "
-                f"edgespec reads {', '.join(_STORED_TYPES)}"
+                f"edgespec reads {', '.join(known)}"
             )
         if self.shape != shape:
             raise EdgespecError(
                 f"{self.path}: {self.name} has shape {list(self.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
-        if self.nbytes != math.prod(shape) * np.dtype(_STORED_TYPES[self.dtype]).itemsize:
+        if self.nbytes != math.prod(shape) * np.dtype(_STORED_TYPES.get(self.dtype, "u1")).itemsize:
             raise EdgespecError(f"{self.path} is damaged: {self.name} has the wrong length")
 
     def read_integers(self, count: int) -> NDArray[np.int64]:
         dtype = {"I64": "<i8", "I32": "<i4"}.get(self.dtype)
         if not dtype or (self.shape, self.nbytes) != ((count,), count * np.dtype(dtype).itemsize):
             raise EdgespecError(f"{self.path}: {self.name} must hold {count} whole numbers")
-        return self._read_stored(0, count, dtype).astype(np.int64)
+        return self.read_stored(0, count, dtype).astype(np.int64)
 
     def read(self, first_row: int, rows: int) -> NDArray[np.float32]:
-        stored = self._read_stored(first_row, rows, _STORED_TYPES[self.dtype])
+        stored = self.read_stored(first_row, rows, _STORED_TYPES[self.dtype])
         values: NDArray[np.float32]
         if self.dtype == "BF16":  # the upper half of a float32
             values = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
         else:
             values = stored.astype(np.float32, copy=False)
+        return self.finite(values)
+
+    def finite(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
         if not np.isfinite(values).all():
             raise EdgespecError(f"{self.path}: {self.name} holds NaN or infinite weights")
         return values
 
-    def _read_stored(self, first_row: int, rows: int, dtype: str) -> NDArray[Any]:
+    def read_stored(self, first_row: int, rows: int, dtype: str) -> NDArray[Any]:
         stored = np.empty((rows, *self.shape[1:]), dtype)
         try:
             with self.path.open("rb") as file:

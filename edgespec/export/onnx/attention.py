@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from edgespec.bundle.manifest import Attention
+from edgespec.bundle.architecture import Attention
 from edgespec.export.onnx.builder import GraphBuilder
 from edgespec.export.onnx.operators import Angles, Fused, Operators
 from edgespec.quant.search import Floats
@@ -20,6 +20,10 @@ class View:
     angles: Angles | None  # of the rows
     slot_angles: Angles | None  # where the keys' bias is kept apart, and rotates
     peaks: Floats | None  # for an 8-bit cache
+    query_factors: ir.Value | None  # [1, rows, 1]
+    normalizes_values: bool
+    # Each layer leaves its rows' keys and values here. One that shares them caches its own copy.
+    rows: dict[str, tuple[ir.Value, ir.Value]]
 
 
 def attention(
@@ -31,6 +35,7 @@ def attention(
     # An 8-bit cache holds keys and values without their biases, which would swamp them.
     key_apart = view.peaks is not None and not graph.has(prefix + "k_norm")
     value_apart = view.peaks is not None and graph.has(prefix + "v_bias")
+    value_apart = value_apart and not view.normalizes_values
 
     def for_each_head(bias: str) -> ir.Value:
         shared = [head * a.kv_heads // a.heads for head in range(a.heads)]
@@ -44,8 +49,16 @@ def attention(
             y = graph.reshape(y, 1, -1, heads * a.head_dim)
         return ops.rotate(a, y, heads, view.angles) if view.angles else y
 
-    q, k = positioned(prefix + "q", a.heads), positioned(prefix + "k", a.kv_heads, not key_apart)
-    qkv = q, k, ops.linear(x, prefix + "v", not value_apart)
+    q = positioned(prefix + "q", a.heads)
+    if view.query_factors is not None:
+        q = graph.op("Mul", q, view.query_factors)
+    if a.kv_source is None:
+        v = ops.linear(x, prefix + ("k" if a.keys_as_values else "v"), not value_apart)
+        if view.normalizes_values:
+            v = ops.unit(graph.reshape(v, 1, -1, a.head_dim))
+            v = graph.reshape(v, 1, -1, a.kv_heads * a.head_dim)
+        view.rows[prefix] = positioned(prefix + "k", a.kv_heads, not key_apart), v
+    qkv = q, *view.rows[prefix if a.kv_source is None else f"layers.{a.kv_source}."]
     if isinstance(ops, Fused):
         angles = view.slot_angles
         added = ops.bias_scores(a, q, for_each_head("k_bias"), angles) if angles else None

@@ -10,7 +10,7 @@ from edgespec.bundle.layout import has_separable_key_bias, head_name
 from edgespec.bundle.manifest import Adapters, StoredModel
 from edgespec.export.onnx.attention import View, attention
 from edgespec.export.onnx.builder import GraphBuilder
-from edgespec.export.onnx.dense import dense
+from edgespec.export.onnx.dense import dense, layer_end, layer_inputs
 from edgespec.export.onnx.operators import Angles, Fused, Operators, Plain, soft_cap
 from edgespec.quant.search import Floats
 
@@ -46,13 +46,21 @@ class Decoder:
             self._ops = Fused(graph, a.norm_epsilon, positions)
         self._angles = {rope: self._ops.angles(positions, rope) for rope in a.rotaries}
         self._slot_angles = self._declare_slot_angles() if self._packed else {}
+        self._rows: dict[str, tuple[ir.Value, ir.Value]] = {}
+        self._query_factors = None
+        if a.query_growth:
+            periods = graph.to_float(graph.op("Div", positions, graph.integers(a.query_period)))
+            growth = graph.op("Log", graph.op("Add", periods, graph.floats(1)))
+            factors = graph.op("Add", graph.scale(growth, a.query_growth), graph.floats(1))
+            self._query_factors = graph.reshape(factors, 1, -1, 1)
 
     def build(self) -> bytes:
         graph, a = self._graph, self._architecture
         x = graph.scale(graph.lookup("embedding", self._tokens), a.embedding_scale)
         x = graph.reshape(x, 1, -1, a.hidden)
+        inputs = layer_inputs(graph, self._ops, a, self._tokens, x) if a.layer_embedding else None
         for layer in range(len(a.layers)):
-            x = self._layer(x, layer)
+            x = layer_end(graph, self._ops, layer, self._layer(x, layer), inputs)
         self._end_layers()
         x = self._ops.norm(graph.op("Gather", x, self._logit_rows, axis=1), "norm")
         head = head_name(self._model.tensors)
@@ -88,14 +96,20 @@ class Decoder:
         return names.slot_positions(), "slots"
 
     def _layer(self, x: ir.Value, index: int) -> ir.Value:
-        graph, a, prefix = self._graph, self._architecture.mixers[index], f"layers.{index}."
+        graph, a, prefix = self._graph, self._architecture.attention[index], f"layers.{index}."
         dtype = ir.DataType.INT8 if self._packed else _FLOAT
         shape = (1, a.kv_heads, "capacity" if self._kept is None else "stored", a.head_dim)
         past = [graph.input(name, dtype, shape) for name in names.cache_inputs(index)]
         if self._kept is not None:
             past = [graph.op("Gather", entries, self._kept, axis=2) for entries in past]
         angles = (self._angles[a.rope] if a.rope else None), self._slot_angles.get(index)
-        view = View(past, self._masks[index], *angles, self._peaks[index] if self._peaks else None)
+        peaks, normalizes = (
+            self._peaks[index] if self._peaks else None,
+            self._architecture.normalizes_values,
+        )
+        view = View(
+            past, self._masks[index], *angles, peaks, self._query_factors, normalizes, self._rows
+        )
         mixer = partial(attention, graph, self._ops, a, prefix, x, view)
         x, *cache = self._sublayer(2 * index, mixer, x, *past)
         if self._kept is not None:
@@ -105,7 +119,7 @@ class Decoder:
         outputs = names.cache_outputs(self._kind if whole else names.PLAIN, index)
         for value, name in zip(cache, outputs, strict=True):
             graph.output(value, name, shape, dtype)
-        ffn = partial(dense, graph, self._ops, self._architecture.ffns[index], prefix, x)
+        ffn = partial(dense, graph, self._ops, self._architecture.activation, prefix, x)
         return self._sublayer(2 * index + 1, ffn, x)[0]
 
     def _sublayer(self, sublayer: int, run: Callable[[], Values], *unchanged: ir.Value) -> Values:

@@ -1,22 +1,47 @@
-"""The gated feed-forward block in an ONNX graph."""
+"""The gated feed-forward block in an ONNX graph, and what follows it in Gemma 4."""
 
 import onnx_ir as ir
 
-from edgespec.bundle.manifest import Dense
+from edgespec.bundle.architecture import Architecture
+from edgespec.bundle.layout import LAYER_EMBEDDING
 from edgespec.export.onnx.builder import GraphBuilder
 from edgespec.export.onnx.operators import Operators
 
 
 def dense(
-    graph: GraphBuilder, ops: Operators, block: Dense, prefix: str, before: ir.Value
+    graph: GraphBuilder, ops: Operators, activation: str, prefix: str, before: ir.Value
 ) -> list[ir.Value]:
     op = graph.op
     x = ops.norm(before, prefix + "ffn_norm")
     gate = ops.linear(x, prefix + "gate")
-    if block.activation == "silu":
+    if activation == "silu":
         gate = op("Mul", gate, op("Sigmoid", gate))
     else:
         gate = op("Gelu", gate, approximate="tanh")
     gated = op("Mul", gate, ops.linear(x, prefix + "up"))
     update = ops.norm(ops.linear(gated, prefix + "down"), prefix + "ffn_out_norm")
     return [op("Add", before, update)]
+
+
+def layer_inputs(
+    graph: GraphBuilder, ops: Operators, a: Architecture, tokens: ir.Value, embedded: ir.Value
+) -> ir.Value:
+    """Each layer's own embedding of the tokens: [1, rows, layers, width]."""
+    shape = 1, -1, len(a.layers), a.layer_embedding
+    projected = graph.scale(ops.linear(embedded, "layer_projection"), a.hidden**-0.5)
+    projected = ops.norm(graph.reshape(projected, *shape), "layer_projection_norm")
+    own = graph.scale(graph.lookup(LAYER_EMBEDDING, tokens), a.layer_embedding**0.5)
+    return graph.scale(graph.op("Add", projected, graph.reshape(own, *shape)), 0.5**0.5)
+
+
+def layer_end(
+    graph: GraphBuilder, ops: Operators, index: int, x: ir.Value, inputs: ir.Value | None
+) -> ir.Value:
+    op, prefix = graph.op, f"layers.{index}."
+    if inputs is not None:
+        gate = op("Gelu", ops.linear(x, prefix + "embedding_gate"), approximate="tanh")
+        gated = op("Mul", gate, op("Gather", inputs, graph.integers(index), axis=2))
+        update = ops.linear(gated, prefix + "embedding_out")
+        x = op("Add", x, ops.norm(update, prefix + "embedding_norm"))
+    scale = prefix + "output_scale"
+    return op("Mul", x, graph.stored(scale)) if graph.has(scale) else x

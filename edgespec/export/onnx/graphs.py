@@ -21,13 +21,17 @@ def write_graphs(
     fixed_kinds: Sequence[str] = (),
 ) -> StoredModel:
     """Returns the model with its graphs listed."""
+    if model.architecture.why_no_graph():
+        return model
     from edgespec.export.onnx.decoder import Decoder  # slow to import
     from edgespec.export.onnx.gated import GatedDecoder
 
     if model.architecture.attention_softcap and "layers.0.k_bias" in model.tensors:
         cache_peaks = None  # the operator would cap the scores before the bias's share is added
     fused = [names.FUSED] if cache_peaks is None else [names.FUSED, names.PACKED]
-    if any(mixer.head_dim % _FUSED_HEAD_MULTIPLE for mixer in model.architecture.mixers):
+    if any(
+        mixer.head_dim % _FUSED_HEAD_MULTIPLE for mixer in model.architecture.attention.values()
+    ):
         fused = []
     gated = [names.gated(kind) for kind in fused if early_exit]
     kinds = (*fused, *gated, names.PLAIN, names.RESIDENT, *fixed_kinds)

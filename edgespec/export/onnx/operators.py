@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from edgespec.bundle.manifest import Attention, Rotary
+from edgespec.bundle.architecture import Attention, Rotary
 from edgespec.export.onnx.builder import CONTRIB, GraphBuilder
 from edgespec.quant.cache import fixed_steps
 from edgespec.quant.search import Floats
@@ -54,9 +54,9 @@ class _Operators:
     def norm(self, x: ir.Value, name: str) -> ir.Value:
         """The named norm, if the model has it."""
         graph = self._graph
-        return graph.op("Mul", self._unit(x), graph.stored(name)) if graph.has(name) else x
+        return graph.op("Mul", self.unit(x), graph.stored(name)) if graph.has(name) else x
 
-    def _unit(self, x: ir.Value) -> ir.Value:
+    def unit(self, x: ir.Value) -> ir.Value:
         """x / rms(x), in units of the row's peak, since the squares would overflow float16."""
         graph, op, last_axis = self._graph, self._graph.op, self._graph.integers([-1])
         x, floor = graph.scale(x, _HEADROOM), graph.floats(self._epsilon**0.5 * _HEADROOM)
@@ -79,7 +79,7 @@ class Fused(_Operators):
         self._row_numbers = graph.reshape(row_numbers, 1, -1)
         self._lengths: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
 
-    def _unit(self, x: ir.Value) -> ir.Value:
+    def unit(self, x: ir.Value) -> ir.Value:
         """In the spelling that ONNX Runtime fuses into one operator."""
         graph, op = self._graph, self._graph.op
         mean_square = op("ReduceMean", op("Pow", x, graph.floats(2)), graph.integers([-1]))

@@ -7,12 +7,15 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.errors import EdgespecError
-from edgespec.export.hf.checkpoint import Checkpoint, Part
+from edgespec.bundle.layout import tensor_shapes
+from edgespec.errors import EdgespecError, UsageError
+from edgespec.export.hf.checkpoint import Checkpoint
+from edgespec.export.hf.parts import Part
 from edgespec.gguf import vocabulary
 from edgespec.gguf.convert.blocks import from_blocks
 from edgespec.gguf.header import read_header
-from edgespec.gguf.tensors import FLOATS, Rows, find_rows
+from edgespec.gguf.heads import is_head
+from edgespec.gguf.tensors import FLOATS, Rows, architecture_of, find_rows
 from edgespec.quant.grid import Quantized
 
 _EXACT = ("Q4_0", "Q8_0")
@@ -49,11 +52,17 @@ class _Dequantized:
             quantized.codes.clip(1, out=quantized.codes)
         return quantized
 
+    def read_blocks(self, first_row: int, rows: int) -> NDArray[np.uint8]:
+        return self.rows.read_bytes(slice(first_row, first_row + rows))
+
 
 def open_gguf_checkpoint(path: Path) -> Checkpoint:
     header = read_header(path)
     header.check_ours()
-    architecture, found = find_rows(header)
+    if is_head(header):
+        raise UsageError(f"{path} is only a draft head: name it as the draft of its model")
+    architecture = architecture_of(header)
+    found = find_rows(header, architecture, tensor_shapes(architecture))
     return Checkpoint(
         name=header.get("general.name", str, "") or path.stem,
         folder=path,
@@ -65,6 +74,6 @@ def open_gguf_checkpoint(path: Path) -> Checkpoint:
         chat_template=vocabulary.chat_template(header),
         sampling=vocabulary.sampling(header),
         licence_files=(),
-        _parts={name: Part(_Dequantized(r), 0, r.shape, 0.0) for name, r in found.items()},
+        _parts={name: Part(_Dequantized(r), 0, r.shape) for name, r in found.items()},
         _files=tuple(header.parts),
     )

@@ -3,36 +3,69 @@
 import math
 import shutil
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.bundle.architecture import Architecture
 from edgespec.bundle.layout import TRIMMED_HEAD
 from edgespec.bundle.manifest import Bundle, Precision, StoredModel
 from edgespec.bundle.reading import read_tensor
 from edgespec.bundle.traffic import trimmed_rows, usual_precision
 from edgespec.export.hf.checkpoint import Checkpoint
+from edgespec.export.weight_file import slabs_of
 from edgespec.gguf import keys
 from edgespec.gguf.convert.blocks import to_blocks
 from edgespec.gguf.convert.settings import GgufUnsupported, gguf_settings
 from edgespec.gguf.convert.tokenizer import describe_tokenizer
-from edgespec.gguf.layout import ROPE_DIVISORS, gguf_name, row_order
+from edgespec.gguf.layout import ROPE_DIVISORS
+from edgespec.gguf.names import gguf_name, row_order, stored_factor, stored_shape
 from edgespec.integrity import BLANK_SEAL, seal_file
 from edgespec.progress import Progress
 from edgespec.quant.grid import Quantized
 
 __all__ = ["GgufUnsupported", "check_writable", "write_gguf", "write_stored", "write_trimmed"]
 
-_TYPES = {"int4": "Q4_0", "int8": "Q8_0", "f16": "F16", "f32": "F32"}
+_TYPES = {"int4": "Q4_0", "int8": "Q8_0", "f16": "F16", "f32": "F32", "mxfp4": "MXFP4"}
 _NO_TOKENIZER = {"tokenizer.ggml.model": "none"}
 _OURS = {keys.FORMAT: keys.VERSION, keys.SEAL: BLANK_SEAL}
 
-# By the bundle's name: its precision, its shape, and what reads it as it is stored.
-Tensors = Mapping[str, tuple[Precision, tuple[int, ...], Callable[[], NDArray[Any]]]]
+# By the bundle's name: its precision, its shape, and what reads its rows as they are stored.
+Reader = Callable[[slice], NDArray[Any]]
+Tensors = Mapping[str, tuple[Precision, tuple[int, ...], Reader]]
 _STAGE = "Writing GGUF"
+
+
+@dataclass(frozen=True)
+class _Slabs:
+    """Stands in for an array, which the gguf package only measures and has write itself."""
+
+    kind: str
+    name: str
+    architecture: Architecture
+    precision: Precision
+    shape: tuple[int, ...]
+    read: Reader
+
+    @property
+    def type(self) -> gguf.GGMLQuantizationType:
+        return gguf.GGMLQuantizationType[_TYPES[self.precision]]
+
+    @property
+    def nbytes(self) -> int:
+        block, block_bytes = gguf.GGML_QUANT_SIZES[self.type]
+        return math.prod(self.shape) // block * block_bytes
+
+    def tofile(self, file: BinaryIO) -> None:
+        order = row_order(self.kind, self.name, self.shape[0], self.architecture)
+        factor = stored_factor(self.name, self.architecture)
+        for rows in slabs_of(self.shape) if order is None else [slice(0, self.shape[0])]:
+            values = self.read(rows) if order is None else self.read(rows)[order]
+            file.write(np.ascontiguousarray(values if factor == 1 else values / factor).data)
 
 
 def check_writable(checkpoint: Checkpoint) -> None:
@@ -47,10 +80,10 @@ def write_gguf(checkpoint: Checkpoint, path: Path, needs_tokenizer: bool = True)
     file takes token ids only.
     """
 
-    def entry(name: str) -> tuple[Precision, tuple[int, ...], Callable[[], NDArray[Any]]]:
+    def entry(name: str) -> tuple[Precision, tuple[int, ...], Reader]:
         if len(shape := checkpoint.shape(name)) == 1:
-            return "f32", shape, lambda: checkpoint.read(name)
-        return "f16", shape, lambda: checkpoint.read(name).astype(np.float16)
+            return "f32", shape, lambda rows: checkpoint.read(name, rows)
+        return "f16", shape, lambda rows: checkpoint.read(name, rows).astype(np.float16)
 
     described = _tokenizer(checkpoint) if needs_tokenizer else describe_tokenizer(checkpoint)
     tensors = {name: entry(name) for name in checkpoint.tensor_names}
@@ -93,9 +126,9 @@ def _tokenizer(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _stored(bundle: Bundle, model: StoredModel) -> Tensors:
-    def reader(name: str) -> Callable[[], NDArray[Any]]:
-        def read() -> NDArray[Any]:
-            values, scales = read_tensor(bundle, model, name)
+    def reader(name: str) -> Reader:
+        def read(rows: slice) -> NDArray[Any]:
+            values, scales = read_tensor(bundle, model, name, rows)
             return values if scales is None else to_blocks(Quantized(values, scales))
 
         return read
@@ -111,29 +144,31 @@ def _write(
     metadata: Mapping[str, Any],
     claimed_kind: str | None = None,
 ) -> None:
-    settings = gguf_settings(checkpoint)
+    settings, a = gguf_settings(checkpoint), checkpoint.architecture
+    if settings.kind == "gpt-oss":  # which llama.cpp never ties
+        tensors = {"head": tensors["embedding"], **tensors}
     writer = gguf.GGUFWriter(None, claimed_kind or settings.kind)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_TYPES[precision]}"])
+    writer.add_file_type(
+        gguf.LlamaFileType[f"MOSTLY_{_TYPES[precision]}".replace("FP4", "FP4_MOE")]
+    )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in {"general.name": "model", **settings.metadata, **metadata}.items():
         kind = gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind)
     if (divisors := settings.divisors) is not None:
         writer.add_tensor_info(ROPE_DIVISORS[0], divisors.shape, divisors.dtype, divisors.nbytes)
-    for name, (stored_as, shape, _) in tensors.items():
-        tensor_type = gguf.GGMLQuantizationType[_TYPES[stored_as]]
-        block, block_bytes = gguf.GGML_QUANT_SIZES[tensor_type]
-        nbytes = math.prod(shape) // block * block_bytes
-        writer.add_tensor_info(gguf_name(name), shape, np.dtype(np.float32), nbytes, tensor_type)
+    slabs = [_Slabs(settings.kind, name, a, *entry) for name, entry in tensors.items()]
+    for each in slabs:
+        name, shape = gguf_name(settings.kind, each.name, a), stored_shape(each.name, each.shape, a)
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), each.nbytes, each.type)
     try:
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         if divisors is not None:
             writer.write_tensor_data(divisors)
-        for name, (_, shape, read) in tensors.items():
-            order = row_order(settings.kind, name, shape[0], checkpoint.architecture)
-            writer.write_tensor_data(read() if order is None else read()[order])
+        for each in slabs:
+            writer.write_tensor_data(cast("NDArray[Any]", each))
     finally:
         writer.close()
     if keys.SEAL in metadata:

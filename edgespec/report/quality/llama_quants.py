@@ -63,7 +63,7 @@ def measure_quantisation(
     except PeerAbsent as error:
         return Contender(str(quantisation), absent=str(error))
     shape = checkpoint.architecture
-    cached_values = sum(2 * mixer.kv_heads * mixer.head_dim for mixer in shape.mixers)
+    cached_values = sum(2 * mixer.kv_heads * mixer.head_dim for mixer in shape.cached.values())
     kv_bytes = cached_values * _CACHE_BITS[quantisation.cache] / 8
     return Contender(str(quantisation), path.stat().st_size, None, kv_bytes, divergence)
 

@@ -27,6 +27,8 @@ _PRIOR_SPREAD = np.array([10.0, 0.1, 0.03, 0.03, 0.03, 0.03, 0.03, 0.2, 0.02])
 _UNEVEN_ROW, _UNEVEN_SPREAD = 0.15, 0.2
 _UNEVEN_CONTEXT_SPREAD = (0.6, 0.3)  # llama.cpp's attention is dear, and each row pays it anew
 _UNEVEN_MARKUP = 1.4  # the draft tokens that barely pay are mostly the overrated ones
+# Neighbouring tokens choose more of the same experts than chance would.
+_EXPERTS_WOKEN, _EXPERTS_SPREAD = 0.8, 0.3
 _KEPT = 0.2  # of each fit, as the next one's starting point
 _NOISE = 0.06  # a pass's usual spread, relative; further out, a reading counts less and less
 _LEAST_ROW_SHARE = 0.004
@@ -45,8 +47,17 @@ class PassTime(NamedTuple):
 class PassCosts:
     """A robust regression: piecewise linear in the rows, and linear in the context."""
 
-    def __init__(self, row_counts: Sequence[int] = (), *, uneven: bool = False) -> None:
-        """With `row_counts`, a pass is padded to the next of them, or split past the last."""
+    def __init__(
+        self,
+        row_counts: Sequence[int] = (),
+        *,
+        uneven: bool = False,
+        expert_costs: Sequence[float] = (),
+    ) -> None:
+        """With `row_counts`, a pass is padded to the next of them, or split past the last.
+
+        `expert_costs` are as a backend gives them.
+        """
         self._row_counts, self.uneven = row_counts, uneven
         self._prior, covariance = _PRIOR.copy(), np.diag(_PRIOR_SPREAD**2)
         if uneven:  # each stretch between two bends has a slope of its own
@@ -54,6 +65,12 @@ class PassCosts:
             covariance[_ROWS, _ROWS] += _UNEVEN_SPREAD**2 * bending @ bending.T
             covariance[-2:, -2:] = np.diag(np.square(_UNEVEN_CONTEXT_SPREAD))
             self._prior[1] = _UNEVEN_ROW
+        if expert_costs:  # one more curve, of which the passes tell how much comes true
+            edges = np.array([*_BENDS, MAX_ROWS])
+            slopes = np.diff(np.array(expert_costs)[edges - 1]) / np.diff(edges)
+            waking = np.diff(slopes, prepend=0)
+            self._prior[_ROWS] += _EXPERTS_WOKEN * waking
+            covariance[_ROWS, _ROWS] += _EXPERTS_SPREAD**2 * np.outer(waking, waking)
         self._firmness = np.linalg.inv(covariance)
         self._readings: deque[tuple[int, int, float]] = deque(maxlen=_WINDOW)
         self._count = self._last_wide = 0
@@ -126,7 +143,9 @@ class PassCosts:
 
 
 def costs_of(backend: Backend) -> PassCosts:
-    return PassCosts(backend.row_counts, uneven=backend.name != "native")
+    return PassCosts(
+        backend.row_counts, uneven=backend.name != "native", expert_costs=backend.expert_costs
+    )
 
 
 def _terms(rows: NDArray[np.number], contexts: NDArray[np.number]) -> NDArray[np.float64]:

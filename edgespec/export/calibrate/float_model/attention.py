@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
 
 import numpy as np
 
-from edgespec.bundle.manifest import Architecture, Attention
+from edgespec.bundle.architecture import Architecture, Attention
 from edgespec.export.calibrate.float_model.operators import (
     LayerTensors,
     Observer,
     norm,
+    normalized,
     project,
     rms,
+    sigmoid,
+    spans,
 )
 from edgespec.quant.search import Floats
 
@@ -29,21 +31,40 @@ def run_attention(
     cache: Cache = lambda keys, values: (keys, values),
 ) -> Floats:
     """The first half of a layer."""
-    a = architecture.mixers[index]
-
-    def heads(name: str) -> Floats:  # [tokens, heads, head_dim]
-        projected = project(tensors, name, x).reshape(len(x), -1, a.head_dim)
-        return norm(architecture, tensors, f"{name}_norm", projected)
-
+    a = architecture.attention[index]
     observe("qkv", x := norm(architecture, tensors, "attention_norm", stream))
-    q, k, v = map(heads, "qkv")
-    spans = [slice(*span) for span in pairwise(accumulate(lengths, initial=0))]
+    q = project(tensors, "q", x).reshape(len(x), a.heads, -1, a.head_dim)  # then any gate
+    queries = norm(architecture, tensors, "q_norm", q[:, :, 0])
+    if a.kv_source is None:
+        k, v = keys_and_values(architecture, a, tensors, x)
+    else:
+        k, v = tensors["shared"][:, : len(x)].copy()
+    if growth := architecture.query_growth:
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        queries *= 1 + growth * np.log1p(positions // architecture.query_period)[:, None, None]
     if "k_bias" in tensors or "v_bias" in tensors:
         cache = partial(_without_biases, a, tensors, cache)
-    mixed = np.concatenate([_attend(a, q[s], k[s], v[s], cache) for s in spans])
+    sinks = tensors.get("sinks")
+    mixed = np.concatenate(
+        [_attend(a, queries[s], k[s], v[s], cache, sinks) for s in spans(lengths)]
+    )
+    if architecture.gated_attention:
+        mixed *= sigmoid(q[:, :, 1].reshape(len(x), -1))
     update = norm(architecture, tensors, "attention_out_norm", project(tensors, "o", mixed))
     observe("o", mixed / rms(architecture, stream := stream + update))
     return stream
+
+
+def keys_and_values(
+    architecture: Architecture, a: Attention, tensors: LayerTensors, x: Floats
+) -> tuple[Floats, Floats]:
+    """Each [tokens, kv_heads, head_dim], before rope."""
+    k, v = (
+        project(tensors, name, x).reshape(len(x), -1, a.head_dim)
+        for name in ("kk" if a.keys_as_values else "kv")
+    )
+    v = normalized(architecture, v) if architecture.normalizes_values else v
+    return norm(architecture, tensors, "k_norm", k), v
 
 
 def _without_biases(
@@ -58,7 +79,7 @@ def _without_biases(
     if "k_bias" in tensors and "k_norm" not in tensors:
         key_bias += tensors["k_bias"].reshape(keys.shape[1:])
         _rope(a, key_bias)
-    if "v_bias" in tensors:
+    if "v_bias" in tensors and "sinks" not in tensors:
         value_bias += tensors["v_bias"].reshape(values.shape[1:])
     keys, values = cache(keys - key_bias, values - value_bias)
     return keys + key_bias, values + value_bias
@@ -73,7 +94,9 @@ def _rope(a: Attention, x: Floats) -> None:
         first[:], second[:] = first * cosines - second * sines, second * cosines + first * sines
 
 
-def _attend(a: Attention, q: Floats, k: Floats, v: Floats, cache: Cache) -> Floats:
+def _attend(
+    a: Attention, q: Floats, k: Floats, v: Floats, cache: Cache, sinks: Floats | None
+) -> Floats:
     length, positions = len(q), np.arange(len(q))
     for x in (q, k):
         _rope(a, x)
@@ -85,8 +108,11 @@ def _attend(a: Attention, q: Floats, k: Floats, v: Floats, cache: Cache) -> Floa
         scores = cap * np.tanh(scores / cap)
     distance = positions[:, None] - positions
     scores += np.where((distance < 0) | (distance >= (a.window or length)), np.float32(-np.inf), 0)
-    scores -= scores.max(axis=-1, keepdims=True)
+    scores -= (largest := scores.max(axis=-1, keepdims=True))
     weights = np.exp(scores, out=scores)
     weights *= weights > 1e-20  # subnormal numbers are very slow
-    mixed: Floats = weights @ v.transpose(1, 0, 2)[:, None] / weights.sum(axis=-1, keepdims=True)
+    totals = weights.sum(axis=-1, keepdims=True)
+    if sinks is not None:
+        totals += np.exp((sinks.reshape(a.kv_heads, -1, 1, 1) - largest).clip(max=80))
+    mixed: Floats = weights @ v.transpose(1, 0, 2)[:, None] / totals
     return mixed.transpose(2, 0, 1, 3).reshape(length, -1)

@@ -3,11 +3,13 @@
 from edgespec.backends.contract import Backend
 from edgespec.bundle.tables import Tables
 from edgespec.runtime.speculate.common import common_tables
+from edgespec.runtime.speculate.drafters.assistant import AssistantDrafter
 from edgespec.runtime.speculate.drafters.draft_model import DraftModel
-from edgespec.runtime.speculate.drafters.head import HeadDrafter
+from edgespec.runtime.speculate.drafters.eagle import EagleDrafter
 from edgespec.runtime.speculate.drafters.model_drafter import ModelDrafter
+from edgespec.runtime.speculate.drafters.mtp import MtpDrafter
 from edgespec.runtime.speculate.drafters.spelling_draft import SpellingDraft
-from edgespec.sources import DraftHead, Source, first_different_token
+from edgespec.sources import DraftHead, EagleHead, MtpHead, Source, first_different_token
 from edgespec.text.spelling import Spelling
 
 
@@ -16,8 +18,11 @@ def model_drafter(
 ) -> ModelDrafter:
     """`tables` are the target's."""
     ranking = tables.ranking.tolist()
+    if isinstance(draft, EagleHead):
+        return EagleDrafter(backend, draft, target_backend, target, ranking)
     if isinstance(draft, DraftHead):
-        return HeadDrafter(backend, draft, target_backend, target, ranking)
+        kind = MtpDrafter if isinstance(draft, MtpHead) else AssistantDrafter
+        return kind(backend, draft, target_backend, target, ranking)
     if first_different_token(target, draft) is None:
         return DraftModel(backend, draft, target, ranking)
     spelling = Spelling(target.codec, draft.codec, draft.facts.source)

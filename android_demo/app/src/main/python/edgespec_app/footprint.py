@@ -32,6 +32,6 @@ def check_room(what: str, needed: int, free: int, resource: str = "memory") -> N
 
 
 def _model_bytes(model: StoredModel, context: int) -> int:
-    layers = zip(model.architecture.mixers, model.kv_bits, strict=True)
+    layers = [(a, model.kv_bits[index]) for index, a in model.architecture.cached.items()]
     cache = context * sum(a.kv_heads * a.head_dim * sum(bits) for a, bits in layers) // 8
     return cache + sum(tensor.nbytes for tensor in model.tensors.values())
