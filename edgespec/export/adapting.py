@@ -12,10 +12,11 @@ import numpy as np
 from edgespec.bundle import traffic
 from edgespec.bundle.manifest import Tensor
 from edgespec.bundle.reading import StoredRows, Tensors
-from edgespec.export.hf.lora import Adapter, Floats
+from edgespec.export.hf.lora import Adapter
 from edgespec.export.weight_file import encoding, round_to_nearest
 from edgespec.gguf.source import GgufFile
 from edgespec.quant.grid import Quantized, dequantize
+from edgespec.quant.search import Floats
 from edgespec.sources import Bundled
 
 

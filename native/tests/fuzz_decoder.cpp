@@ -63,7 +63,32 @@ LayerShape fuzzed_layer(Input& input, int size) {
   a.key_bits = input.bits(), a.value_bits = input.bits();
   if (a.rope >= 0 && input.between(0, 1))
     a.key_bias = input.reals(std::clamp(a.kv_heads, 0, 8) * std::clamp(a.head_dim, 0, kMaxHeadDim));
-  return {a, {input.usually(32 * input.between(1, 2)), input.between(0, 1) == 1}};
+  a.gated = input.between(0, 1), a.keys_as_values = input.between(0, 1), a.normalizes_values = input.between(0, 1);
+  a.query_growth = input.real(0), a.query_period = input.usually(40);
+  const auto dense = [&](int least) {
+    const Activation activation{Activation::Kind(input.between(0, 3)), input.real(7), input.real(1)};
+    return DenseShape{input.usually(32 * input.between(least, 2)), activation};
+  };
+  LayerShape layer{a, dense(1)};
+  if (input.between(0, 2) == 2)
+    layer.ffn = ExpertsShape{input.usually(input.between(1, 40)), input.usually(input.between(1, 3)), dense(1),
+                             dense(0), input.between(0, 1) == 1, input.between(0, 1) == 1, input.real(1)};
+  const int kind = input.between(0, 3), taps = input.usually(input.between(1, 5));
+  if (kind == 2) layer.mixer = ConvolutionShape{taps};
+  if (kind == 3)
+    layer.mixer = DeltaShape{input.usually(input.between(1, 2)), input.usually(4), input.usually(input.between(1, 40)),
+                             input.usually(8 * input.between(1, 5)), taps};
+  return layer;
+}
+
+bool is_huge(const LayerShape& layer) {
+  constexpr int kMost = 1024;
+  const AttentionShape* a = layer.attention();
+  const auto* delta = std::get_if<DeltaShape>(&layer.mixer);
+  const auto* experts = std::get_if<ExpertsShape>(&layer.ffn);
+  if ((a && a->heads * a->head_dim > kMost) || (delta && delta->channels() > kMost)) return true;
+  if (!experts) return std::get<DenseShape>(layer.ffn).intermediate > kMost;
+  return experts->count * experts->each.intermediate + experts->shared.intermediate > 4 * kMost;
 }
 
 Shape fuzzed_shape(Input& input) {
@@ -80,6 +105,9 @@ Shape fuzzed_shape(Input& input) {
   shape.ropes = {{input.reals(input.between(0, size / 2 + 1)), input.real(1)}};
   for (int i = input.rarely() ? 0 : input.between(1, 2); i > 0; --i)
     shape.layers.push_back(fuzzed_layer(input, i == 1 ? size : input.between(size, kMaxHeadDim)));
+  if (!shape.layers.empty() && shape.layers[0].attention() && input.between(0, 2) == 2)
+    std::get<AttentionShape>(shape.layers.emplace_back(LayerShape(shape.layers[0])).mixer).kv_source = input.usually(0);
+  shape.layer_embedding = input.usually(input.between(0, 3) == 3 ? 32 : 0);
   return shape;
 }
 
@@ -128,7 +156,7 @@ class Calls {
   }
 
   void set_rows() {
-    TensorSize size = pick(matrix_sizes(shape_, false));
+    TensorSize size = pick(matrix_sizes(*engine_.model));
     size.rows = input_.between(0, std::min(size.rows + 1, 70));
     const auto format = shape_.formats.find(size.name);
     Random random(input_.between(0, 255));
@@ -147,7 +175,7 @@ class Calls {
   }
 
   void set_vector() {
-    const TensorSize size = pick(vector_sizes(shape_, true, true));
+    const TensorSize size = pick(vector_sizes(*engine_.model, true, true));
     const std::vector<float> values = input_.reals(size.columns);
     engine_.model->weights.set_vector(size.name, values.data(), values.size());
   }
@@ -174,7 +202,7 @@ class Calls {
 
   struct Arrays {
     Tracked* owner;
-    std::vector<float> logits, stream, tapped;
+    std::vector<float> logits, stream, tapped, inputs;
     std::vector<uint8_t> steps;
   };
 
@@ -189,11 +217,14 @@ class Calls {
     const int outputs = input_.usually(input_.between(0, rows));
     arrays.logits.resize(size_t(std::clamp(outputs, 0, rows)) * one.sequence.head_rows());
     arrays.tapped.resize(taps.size() * rows * shape_.hidden);
-    if (input_.between(0, 1)) arrays.steps = fuzzed_steps(rows);
+    if (shape_.can_skip() ? input_.between(0, 1) : input_.rarely()) arrays.steps = fuzzed_steps(rows);
     arrays.stream = input_.reals(input_.between(0, 3) ? 0 : rows * shape_.hidden);
+    arrays.inputs = input_.reals(rows * shape_.input_width());
+    const int settled = first || branching ? input_.usually(0) : input_.between(0, rows);
     return {&one.sequence, tokens(rows), parents, outputs, arrays.logits.data(),
             arrays.steps.empty() ? nullptr : arrays.steps.data(),
-            arrays.stream.empty() ? nullptr : arrays.stream.data(), taps, arrays.tapped.data()};
+            arrays.stream.empty() ? nullptr : arrays.stream.data(), taps, arrays.tapped.data(),
+            arrays.inputs.empty() ? nullptr : arrays.inputs.data(), settled};
   }
 
   void forward() {
@@ -248,15 +279,15 @@ void run(Input& input) {
   static const std::vector<const Kernels*> sets = supported_kernels();
   const Kernels& kernels = *sets[input.between(0, int(sets.size()) - 1)];
   Shape shape = fuzzed_shape(input);
-  shape.check();
+  shape.check(nullptr);
   // A huge shape that is valid would only run the fuzzer out of time.
-  if (std::max({shape.hidden, shape.vocabulary, shape.adapter_rank}) > kMaxWidth) return;
-  for (const auto& [a, dense] : shape.layers)
-    if (std::max(a.heads * a.head_dim, dense.intermediate) > kMaxWidth) return;
-  for (const TensorSize& size : matrix_sizes(shape, input.between(0, 1))) {
+  if (std::max({shape.hidden, shape.vocabulary, shape.adapter_rank, shape.layer_embedding}) > kMaxWidth) return;
+  if (std::any_of(shape.layers.begin(), shape.layers.end(), is_huge)) return;
+  for (const std::string& name : matrix_names(shape, input.between(0, 1))) {
     const WeightFormat& format = weight_formats()[input.between(0, int(weight_formats().size()) - 1)];
-    const bool fits = size.columns % format.unit_columns() == 0 || input.rarely();
-    if (!input.rarely()) shape.formats[size.name] = input.rarely() ? "?" : fits ? format.name : "int4";
+    const bool reads_stream = name.find(".o") == std::string::npos && name.find("down") == std::string::npos;
+    const bool fits = (reads_stream ? shape.hidden : kBlock) % format.unit_columns() == 0 || input.rarely();
+    if (!input.rarely()) shape.formats[name] = input.rarely() ? "?" : fits ? format.name : "int4";
   }
   for (size_t sublayer = 0; shape.adapter_rank && sublayer < 2 * shape.layers.size(); ++sublayer)
     for (const char* part : {".in", ".out"})

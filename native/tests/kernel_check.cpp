@@ -26,6 +26,14 @@ bool same_bits(const float* a, const float* b, size_t n) {
   return std::memcmp(a, b, n * sizeof(float)) == 0;
 }
 
+// Stands in for a table of each layer's embeddings.
+std::vector<float> inputs_of(const Shape& shape, const Tokens& tokens) {
+  std::vector<float> inputs;
+  for (int token : tokens)
+    for (int i = 0; i < shape.input_width(); ++i) inputs.push_back(float((token + 3 * i) % 17 - 8) / 64);
+  return inputs;
+}
+
 class Reference {
  public:
   explicit Reference(const CheckModel& model)
@@ -42,7 +50,10 @@ class Reference {
     while (prefixes_.back().length() > fork - text.begin()) prefixes_.pop_back();
     for (auto token = fork; token < text.end(); ++token) {
       Sequence& next = prefixes_.emplace_back(prefixes_.back().fork());
-      engine_.batch.forward({{&next, {*token}, {-1}, 1, logits.data()}});
+      const std::vector<float> inputs = inputs_of(engine_.model->shape, {*token});
+      Segment segment{&next, {*token}, {-1}, 1, logits.data()};
+      segment.inputs = inputs.empty() ? nullptr : inputs.data();
+      engine_.batch.forward({segment});
       next.commit({0});
     }
     fed_ = text;
@@ -97,6 +108,7 @@ struct Nodes {
   Conversation* of;
   Tokens parents;
   int outputs;
+  int settled = 0;
 };
 
 Tokens chain_of(int rows) {
@@ -128,6 +140,8 @@ class Trial {
     chain("a prompt", 189 - main_.sequence.length(), 1);
     tree();
     while (main_.sequence.length() < 198) chain("one token", 1, 1);
+    chain("a chain", 4, 0);
+    truncate(201);
     truncate(195);
     truncate(150);
     trimmed_head();
@@ -138,8 +152,8 @@ class Trial {
  private:
   void forward(const char* what, const std::vector<Nodes>& batch) {
     std::vector<Segment> segments;
-    std::vector<Logits> logits;
-    for (const auto& [of, parents, outputs] : batch) {
+    std::vector<Logits> logits, inputs;
+    for (const auto& [of, parents, outputs, settled] : batch) {
       Tokens tokens;
       for (int parent : parents) {
         tokens.push_back(random_.below(vocabulary_));
@@ -150,6 +164,8 @@ class Trial {
       }
       logits.emplace_back(outputs * of->sequence.head_rows());
       segments.push_back({&of->sequence, tokens, parents, outputs, logits.back().data()});
+      const Logits& own = inputs.emplace_back(inputs_of(engine_.model->shape, tokens));
+      segments.back().inputs = own.empty() ? nullptr : own.data(), segments.back().settled = settled;
     }
     engine_.batch.forward(segments);
     for (size_t i = 0; i < batch.size(); ++i) compare(what, batch[i], logits[i].data());
@@ -182,7 +198,7 @@ class Trial {
   Conversation fork() { return {main_.sequence.fork(), main_.text, main_.added_head}; }
 
   void chain(const char* what, int rows, int outputs) {
-    forward(what, {{&main_, chain_of(rows), outputs}});
+    forward(what, {{&main_, chain_of(rows), outputs, rows / 2}});
     commit(main_);
   }
 

@@ -34,38 +34,33 @@ struct TensorSize {
   int rows, columns;
 };
 
-inline std::vector<TensorSize> matrix_sizes(const Shape& shape, bool tied) {
-  const int hidden = shape.hidden;
-  std::vector<TensorSize> sizes{{"embedding", shape.vocabulary, hidden}};
-  if (!tied) sizes.push_back({"head", shape.vocabulary, hidden});
-  for (size_t i = 0; i < shape.layers.size(); ++i) {
-    const std::string at = "layers." + std::to_string(i) + ".";
-    const auto& [a, dense] = shape.layers[i];
-    const int queries = a.heads * a.head_dim, keys = a.kv_heads * a.head_dim, ffn = dense.intermediate;
-    sizes.insert(sizes.end(), {{at + "q", queries, hidden}, {at + "k", keys, hidden},
-                               {at + "v", keys, hidden}, {at + "o", hidden, queries},
-                               {at + "gate", ffn, hidden}, {at + "up", ffn, hidden},
-                               {at + "down", hidden, ffn}});
-  }
+// Of all kinds of block. A model takes those that it has.
+inline std::vector<std::string> matrix_names(const Shape& shape, bool tied) {
+  std::vector<std::string> names{"embedding"};
+  if (!tied) names.push_back("head");
+  const auto add = [&](std::initializer_list<const char*> parts) {
+    for (size_t i = 0; i < shape.layers.size(); ++i)
+      for (const char* part : parts) names.push_back("layers." + std::to_string(i) + "." + part);
+  };
+  add({"q", "k", "v", "o", "gate", "up", "down"});
+  add({"conv_in", "delta_qkv", "delta_z", "delta_b", "delta_a", "router", "expert_gate", "expert_up",
+       "expert_down", "embedding_gate", "embedding_out"});
+  names.push_back("layer_projection");
+  return names;
+}
+
+inline std::vector<TensorSize> matrix_sizes(const Model& model) {
+  std::vector<TensorSize> sizes;
+  for (const auto& [name, matrix] : model.weights.matrices()) sizes.push_back({name, matrix->rows, matrix->columns});
   return sizes;
 }
 
-inline std::vector<TensorSize> vector_sizes(const Shape& shape, bool biases, bool extra_norms) {
-  const int hidden = shape.hidden;
-  std::vector<TensorSize> sizes{{"norm", 1, hidden}};
-  for (size_t i = 0; i < shape.layers.size(); ++i) {
-    const std::string at = "layers." + std::to_string(i) + ".";
-    const AttentionShape& a = shape.layers[i].mixer;
-    const int size = a.head_dim, keys = a.kv_heads * size;
-    sizes.insert(sizes.end(), {{at + "attention_norm", 1, hidden}, {at + "ffn_norm", 1, hidden}});
-    if (biases)
-      sizes.insert(sizes.end(), {{at + "q_bias", 1, a.heads * size}, {at + "k_bias", 1, keys},
-                                 {at + "v_bias", 1, keys}, {at + "o_bias", 1, hidden}});
-    if (extra_norms)
-      sizes.insert(sizes.end(), {{at + "q_norm", 1, size}, {at + "k_norm", 1, size},
-                                 {at + "attention_out_norm", 1, hidden},
-                                 {at + "ffn_out_norm", 1, hidden}});
-  }
+// Beside those that it needs, the optional biases, or the other optional vectors.
+inline std::vector<TensorSize> vector_sizes(const Model& model, bool biases, bool others) {
+  std::vector<TensorSize> sizes;
+  for (const auto& [name, declared] : model.weights.vectors())
+    if (!declared.vector->empty() || (name.find("bias") == std::string::npos ? others : biases))
+      sizes.push_back({name, 1, declared.size});
   return sizes;
 }
 
@@ -121,11 +116,12 @@ inline const char* format_of(int bits) { return bits == 4 ? "int4" : bits == 8 ?
 
 inline void fill(Model& model, Pool& pool, const Extras& extras, Random random) {
   const Shape& shape = model.shape;
-  for (const TensorSize& size : matrix_sizes(shape, !shape.formats.count("head")))
+  for (const TensorSize& size : matrix_sizes(model))
     random_rows(random, size, format_named(shape.formats.at(size.name)), extras.extreme)
         .load(model, pool, size.name);
-  for (const TensorSize& size : vector_sizes(shape, extras.biases, extras.norms)) {
-    const float centre = size.name.find("bias") == std::string::npos ? 1 : 0;
+  for (const TensorSize& size : vector_sizes(model, extras.biases, extras.norms)) {
+    const auto is = [&](const char* part) { return size.name.find(part) != std::string::npos; };
+    const float centre = is("delta_rate") ? -0.5f : is("bias") || is("conv") ? 0 : 1;
     std::vector<float> values(size.columns, centre);
     if (!extras.extreme)
       for (float& value : values) value += random.within_one() / 2;

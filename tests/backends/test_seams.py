@@ -120,13 +120,11 @@ def uneven(tmp_path_factory, tiny_source):
     folder, source = tmp_path_factory.mktemp("uneven"), UnevenLayers()
     target = write_model(round_model(source, "target", "f16"), folder)
     write_manifest(folder, Manifest(target, copy_text(open_checkpoint(tiny_source), folder)))
-    streams = [float_model.embed(source, [TOKENS[:40]])]
+    model, streams = float_model.FloatModel(source, [TOKENS[:40]]), []
     for index in range(3):
-        tensors = float_model.read_layer(source, index)
-        streams.append(
-            float_model.run_layer(source.architecture, index, tensors, streams[-1], [40])
-        )
-    return open_bundle(folder), streams[1:]
+        model.advance(index, model.read_layer(index))
+        streams.append(model.stream)
+    return open_bundle(folder), streams
 
 
 @pytest.mark.parametrize("graph", [None, "fused", "plain", "resident"])

@@ -376,3 +376,14 @@ MULTIMODAL: Mapping[str, tuple[str, ...]] = {
     "qwen3_5": ("qwen3_5_text",),
     "qwen3_5_moe": ("qwen3_5_moe_text",),
 }
+
+
+def matrix_modules() -> dict[str, list[str]]:
+    """Of all families: transformers' name of a layer's linear module, and our matrices in it."""
+    modules: dict[str, list[str]] = {}
+    for part, source in (entry for family in FAMILIES.values() for entry in family.tensors.items()):
+        is_vector = part.endswith("norm") or part in ("conv", "shared_gate")
+        if source.endswith(".weight") and "*" not in source and not is_vector:
+            parts = modules.setdefault(source.removesuffix(".weight"), [])
+            parts += {part.removeprefix("recurrent_")}.difference(parts)
+    return modules

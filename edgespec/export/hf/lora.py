@@ -10,28 +10,27 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from edgespec.bundle.architecture import Architecture
+from edgespec.bundle.architecture import Architecture, DeltaNet
 from edgespec.bundle.kinds import Name
-from edgespec.bundle.layout import Shape, tensor_shapes
+from edgespec.bundle.layout import Shape, part_of, tensor_shapes
 from edgespec.errors import EdgespecError, UsageError
+from edgespec.export.hf.families import matrix_modules
+from edgespec.export.hf.parts import OTHER_TOWERS, in_our_order, value_order
 from edgespec.export.hf.settings import Settings, read_json
 from edgespec.export.hf.shards import ShardTensor, read_header
+from edgespec.export.hf.views import StoredRows
 from edgespec.integrity import file_digest
-
-Floats = NDArray[np.float32]
+from edgespec.quant.search import Floats
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_PARTS = {f"self_attn.{part}_proj": [part] for part in "qkvo"}
-_PARTS |= {f"mlp.{part}_proj": [part] for part in ("gate", "up", "down")}
-_PARTS |= {"self_attn.qkv_proj": ["q", "k", "v"], "mlp.gate_up_proj": ["gate", "up"]}
+_PARTS = matrix_modules()
 _ENDS = {"embed_tokens": "embedding", "lm_head": "head"}
+_ENDS["per_layer_model_projection"] = "layer_projection"
 _KEY = re.compile(
     r"(?P<module>.+?)\.(?:lora_(?P<kind>A|B|embedding_A|embedding_B|magnitude_vector)"
     r"(?:\.default)?(?:\.weight)?|(?:base_layer\.|modules_to_save\.(?:default\.)?)?weight)"
 )
-_OTHER_TOWERS = re.compile(r"vision_tower\.|multi_modal_projector\.")
 # These change what an adapter computes. Any that add tensors are refused by those.
 _UNSUPPORTED = (
     *("fan_in_fan_out", "layer_replication", "alora_invocation_tokens", "use_qalora"),
@@ -49,7 +48,7 @@ class Update:
     out: Floats | None = None
     inward: Floats | None = None
     lengths: Floats | None = None  # of the rows afterwards: DoRA
-    replacement: ShardTensor | None = None
+    replacement: StoredRows | None = None
 
     def applied(self, first_row: int, weights: Floats) -> Floats:
         rows = slice(first_row, first_row + len(weights))
@@ -63,14 +62,31 @@ class Update:
         return weights
 
 
-def by_our_names(module: str, update: Update, shapes: Mapping[str, Shape]) -> dict[str, Update]:
+def by_our_names(
+    module: str, update: Update, a: Architecture, shapes: Mapping[str, Shape]
+) -> dict[str, Update]:
     """`module` is transformers' name of a matrix, which may hold several of ours."""
     updates, first = {}, 0
-    for name in _our_names(module):
+    for name in our_names(module):
         rows = slice(first, first := first + shapes[name][0])
         out, lengths = (None if x is None else x[rows] for x in (update.out, update.lengths))
         updates[name] = replace(update, out=out, lengths=lengths)
+        if name.startswith("layers.") and isinstance(
+            mixer := a.mixers[int(name.split(".")[1])], DeltaNet
+        ):
+            updates[name] = _in_our_order(updates[name], mixer, part_of(name))
     return updates
+
+
+def _in_our_order(update: Update, block: DeltaNet, part: str) -> Update:
+    if (order := value_order(block, part)) is None:
+        return update
+    if update.replacement:
+        update = replace(update, replacement=in_our_order(block, part, update.replacement))
+    if part == "o":
+        return replace(update, inward=None if update.inward is None else update.inward[:, order])
+    out, lengths = (None if x is None else x[order] for x in (update.out, update.lengths))
+    return replace(update, out=out, lengths=lengths)
 
 
 class Adapter:
@@ -88,10 +104,10 @@ class Adapter:
             raise config.refusal("init_lora_weights", "have PEFT convert it to a plain LoRA")
         self._modules: defaultdict[str, dict[str, ShardTensor]] = defaultdict(dict)
         for name, tensor in read_header(self.files[1]).items():
-            if _OTHER_TOWERS.search(name):
+            if OTHER_TOWERS.search(name):
                 continue
             key = _KEY.fullmatch(name)
-            names = _our_names(key["module"]) if key else []
+            names = our_names(key["module"]) if key else []
             if not key or not names or (len(names) > 1 and not key["kind"]):
                 raise EdgespecError(f"{self.files[1]} holds {name:.120}, which edgespec cannot use")
             self._modules[key["module"]][key["kind"] or "whole"] = tensor
@@ -112,12 +128,22 @@ class Adapter:
         """By our names. One for a `head` that is not `stored` unties it from the embedding."""
         shapes, updates = tensor_shapes(architecture), dict[str, Update]()
         for module, tensors in self._modules.items():
-            names = _our_names(module)
+            names = our_names(module)
             if not shapes.keys() >= set(names):
                 raise self._foreign(model, f"it adapts {module:.120}, which that lacks")
             shape = sum(shapes[name][0] for name in names), shapes[names[0]][1]
-            updates |= by_our_names(module, self._update(module, tensors, shape, model), shapes)
-        self._check_base(model, len(architecture.layers), updates)
+            updates |= by_our_names(
+                module, self._update(module, tensors, shape, model), architecture, shapes
+            )
+        parts = set(map(part_of, updates))
+        kinds = {
+            type(architecture.mixers[int(n.split(".")[1])])
+            for n in updates
+            if n.startswith("layers.")
+        }
+        alike = [i for i, mixer in enumerate(architecture.mixers) if type(mixer) in kinds]
+        layers = sum(any(f"layers.{i}.{part}" in shapes for part in parts) for i in alike)
+        self._check_base(model, layers, updates)
         if "embedding" in updates and "head" not in stored:
             is_tied = self._config.values.get("ensure_weight_tying")
             updates.setdefault("head", updates["embedding"] if is_tied else Update())
@@ -147,7 +173,7 @@ class Adapter:
         scale = Settings({"lora_alpha": alpha}, self._config.where).number("lora_alpha")
         scale /= math.sqrt(rank) if self._config.flag("use_rslora") else rank
         is_dora = self._config.flag("use_dora")
-        if _our_names(module) == ["embedding"]:  # whose factors PEFT stores transposed
+        if our_names(module) == ["embedding"]:  # whose factors PEFT stores transposed
             if is_dora:
                 raise self._config.refusal("use_dora", "edgespec lacks that for an embedding")
             out, inward = (
@@ -193,7 +219,7 @@ class Adapter:
         )
 
 
-def _our_names(module: str) -> list[str]:
+def our_names(module: str) -> list[str]:
     if layer := re.search(r"(?:^|\.)layers\.(\d{1,6})\.(.+)", module):
         return [f"layers.{int(layer[1])}.{part}" for part in _PARTS.get(layer[2], ())]
     return [name for end, name in _ENDS.items() if module.rpartition(".")[2] == end]

@@ -150,7 +150,7 @@ def _layer_parts(
         )
         for part in names:
             if isinstance(mixer, DeltaNet):
-                rows = _by_key_head(mixer, part, rows)
+                rows = in_our_order(mixer, part, rows)
             parts[part] = Part(rows, first, shapes[part])
             first += shapes[part][0]
     return parts
@@ -199,7 +199,7 @@ def value_order(block: DeltaNet, part: str) -> Order | None:
     return orders.get(part) if block.value_heads > block.key_heads else None
 
 
-def _by_key_head(block: DeltaNet, part: str, rows: StoredRows) -> StoredRows:
+def in_our_order(block: DeltaNet, part: str, rows: StoredRows) -> StoredRows:
     if (order := value_order(block, part)) is None:
         return rows
     return (

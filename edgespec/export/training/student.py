@@ -10,7 +10,8 @@ from edgespec.bundle.layout import tensor_shapes
 from edgespec.device import default_threads
 from edgespec.errors import EdgespecError
 from edgespec.export.hf.checkpoint import Checkpoint
-from edgespec.export.hf.lora import Update, by_our_names
+from edgespec.export.hf.lora import Update, by_our_names, our_names
+from edgespec.export.hf.parts import OTHER_TOWERS
 
 
 class Student:
@@ -23,7 +24,7 @@ class Student:
         self.parameters: dict[str, torch.Tensor] = {}
         random = torch.Generator().manual_seed(0)
         for name, matrix in self.module.named_modules():
-            if isinstance(matrix, torch.nn.Linear) and ".layers." in name:
+            if isinstance(matrix, torch.nn.Linear) and _is_adapted(name):
                 rows, columns = matrix.weight.shape
                 inward = torch.randn(rank, columns, generator=random) * columns**-0.5
                 pair = [each.to(self.device) for each in (torch.zeros(rows, rank), inward)]
@@ -38,11 +39,16 @@ class Student:
 
     def as_checkpoint(self) -> Checkpoint:
         arrays = {name: value.detach().cpu().numpy() for name, value in self.parameters.items()}
-        shapes, updates = tensor_shapes(self._checkpoint.architecture), dict[str, Update]()
+        a = self._checkpoint.architecture
+        shapes, updates = tensor_shapes(a), dict[str, Update]()
         for name in {name.partition(" ")[0] for name in arrays}:
             update = Update(arrays[f"{name} out"], arrays[f"{name} inward"])
-            updates |= by_our_names(name.removesuffix(".weight"), update, shapes)
+            updates |= by_our_names(name.removesuffix(".weight"), update, a, shapes)
         return self._checkpoint.updated(updates)
+
+
+def _is_adapted(module: str) -> bool:
+    return ".layers." in module and bool(our_names(module)) and not OTHER_TOWERS.search(module)
 
 
 def _adapt(out: torch.Tensor, inward: torch.Tensor, _: Any, inputs: Any, output: Any) -> Any:

@@ -13,7 +13,7 @@ from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.pipeline import export_bundle, export_gguf
 from edgespec.export.recipe import Recipe
 from edgespec.gguf.convert.model import write_stored
-from edgespec.gguf.layout import gguf_name
+from edgespec.gguf.names import gguf_name
 from edgespec.quant.grid import Quantized, dequantize
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,7 +45,7 @@ def test_the_file_holds_the_very_values_of_the_bundle(exported, bundle):
     for name in target.tensors:
         values, scales = read_tensor(bundle, target, name)
         wanted = values if scales is None else dequantize(Quantized(values, scales))
-        tensor = stored[gguf_name(name)]
+        tensor = stored[gguf_name("llama", name, target.architecture)]
         found = gguf.dequantize(tensor.data, tensor.tensor_type)
         if name.endswith((".q", ".k")):  # llama.cpp turns neighbours, where a bundle turns halves
             found = found.reshape(-1, 16, 2, 64).swapaxes(1, 2).reshape(wanted.shape)
