@@ -4,7 +4,9 @@ The tokenizers package saves version 2.0 from its release 1.0 on. Older releases
 own reader and GGUF writer know only the first.
 """
 
+import ctypes
 import json
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +16,7 @@ from edgespec.text.contract import GPT2_WORDS
 
 Description = dict[str, Any]
 
+LARGE_VOCABULARY = 190_000  # tokens, as in Gemma, Qwen3.5 and gpt-oss
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -49,7 +52,30 @@ def read_description(file: TokenizerFile) -> Description:
 
 
 def rewritten(file: TokenizerFile, description: Description) -> InMemory:
-    return InMemory(file.path, json.dumps(description, separators=(",", ":")).encode())
+    return InMemory(file.path, as_json(description))
+
+
+def as_json(description: Description) -> bytes:
+    return json.dumps(description, separators=(",", ":")).encode()
+
+
+def join_merges(description: Description) -> None:
+    """As pairs, Gemma 4's merges take twice as much memory to read as they do as strings."""
+    merges = description["model"]["merges"]
+    joined = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+    if can_stay_joined(joined):
+        description["model"]["merges"] = joined
+
+
+def can_stay_joined(merges: list[str]) -> bool:
+    """The library takes one that begins with #version for the heading of a merges.txt."""
+    return all(merge.count(" ") == 1 and not merge.startswith("#version") for merge in merges)
+
+
+def release_freed_memory() -> None:
+    """Reading takes several times the memory that is kept, and glibc would hold on to the rest."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def unreadable(file: TokenizerFile, error: BaseException) -> EdgespecError:

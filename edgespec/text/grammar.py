@@ -11,7 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError, UsageError
-from edgespec.text.description import TokenizerFile, read_description
+from edgespec.text.description import (
+    Description,
+    TokenizerFile,
+    read_description,
+    release_freed_memory,
+)
 from edgespec.text.schema import checked_schema
 
 if TYPE_CHECKING:
@@ -55,16 +60,12 @@ class GrammarFactory:
         try:
             if callable(tokenizer):
                 self._tokenizer = tokenizer(n_vocab=vocabulary, **settings)
-                return
-            description = read_description(tokenizer)
-            added = [token["id"] + 1 for token in description.get("added_tokens", ())]
-            self._tokenizer = LLTokenizer(
-                json.dumps(description),
-                n_vocab=max(vocabulary, len(description["model"]["vocab"]), *added),
-                **settings,
-            )
+            else:
+                text, size = _with_size(read_description(tokenizer))
+                self._tokenizer = LLTokenizer(text, n_vocab=max(vocabulary, size), **settings)
         except (ValueError, KeyError) as error:
             raise EdgespecError(f"no grammar can use this model's tokenizer: {error}") from error
+        release_freed_memory()
 
     def json_schema(self, schema: Mapping[str, Any] | str) -> Grammar:
         return self.compile("json_schema", schema_part(schema))
@@ -81,6 +82,11 @@ class GrammarFactory:
         if matcher.is_error():
             raise UsageError(f"{name} is invalid or unsupported: {_cause(matcher)}")
         return Grammar(matcher, self._vocabulary, self._stop_tokens, name)
+
+
+def _with_size(description: Description) -> tuple[str, int]:
+    added = [token["id"] + 1 for token in description.get("added_tokens", ())]
+    return json.dumps(description), max([len(description["model"]["vocab"]), *added])
 
 
 def schema_part(schema: Mapping[str, Any] | str) -> Part:

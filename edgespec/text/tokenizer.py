@@ -1,13 +1,14 @@
-"""A tokenizer.json, through the tokenizers package where there is one."""
+"""A tokenizer.json, through the tokenizers package where there is one and it is lean enough."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from edgespec.errors import EdgespecError
 from edgespec.integrity import OpenFile
-from edgespec.text.aliases import Aliases
+from edgespec.text.aliases import Aliases, Twin
 from edgespec.text.contract import (
     ALPHABET,
     FALLBACK_BYTE,
@@ -18,8 +19,11 @@ from edgespec.text.contract import (
     hidden_ids,
 )
 from edgespec.text.description import (
+    LARGE_VOCABULARY,
+    InMemory,
     TokenizerFile,
     read_description,
+    release_freed_memory,
     rewritten,
     unreadable,
 )
@@ -30,13 +34,21 @@ _NEEDS_READING = re.compile(rb'"(?:piece_normalizer"|continuing_subword_prefix"\
 
 def load_tokenizer(source: str | Path | TokenizerFile) -> Tokenizer:
     file = OpenFile(Path(source)) if isinstance(source, str | Path) else source
+    tokenizer = _read(file)
+    release_freed_memory()
+    return tokenizer
+
+
+def _read(file: TokenizerFile) -> Tokenizer:
     try:
         import tokenizers
     except ImportError:  # Android has no wheel of it
-        from edgespec.text.fallback import read_tokenizer
-
-        return read_tokenizer(file)
-    if _NEEDS_READING.search(content := file.read()):
+        return _read_in_python(file)
+    if (content := file.read()).count(b'":') > LARGE_VOCABULARY:  # nearly all its keys are tokens
+        # Our reader takes half the memory, and needs no second copy for aliases.
+        with contextlib.suppress(EdgespecError):
+            return _read_in_python(InMemory(file.path, content))
+    if _NEEDS_READING.search(content):
         content = rewritten(file, read_description(file)).content
     try:
         return _JsonTokenizer(file, tokenizers.Tokenizer.from_str(content.decode("utf-8-sig")))
@@ -46,9 +58,15 @@ def load_tokenizer(source: str | Path | TokenizerFile) -> Tokenizer:
         raise unreadable(file, error) from error
 
 
+def _read_in_python(file: TokenizerFile) -> Tokenizer:
+    from edgespec.text.fallback import read_tokenizer
+
+    return read_tokenizer(file)
+
+
 class _JsonTokenizer:
     def __init__(self, file: TokenizerFile, loaded: Any) -> None:
-        self._aliases = Aliases(file, load_tokenizer)
+        self._file, self._aliases = file, Aliases()
         decoder = b"" if loaded.decoder is None else loaded.decoder.__getstate__()
         self._byte_level = b'"ByteLevel"' in decoder
         self._byte_fallback = b'"ByteFallback"' in decoder
@@ -74,7 +92,7 @@ class _JsonTokenizer:
             raise EdgespecError(f"the tokenizer cannot encode this text: {error}") from error
 
     def encode_parts(self, parts: Sequence[str | int], controls: frozenset[int]) -> list[int]:
-        return self._aliases.encode(self, parts, controls)
+        return self._aliases.encode(self, self._twin_with, parts, controls)
 
     def decode(self, ids: Sequence[int]) -> str:
         shown = [int(id) for id in ids if id not in self.special_ids and self.token_bytes(id)]
@@ -91,6 +109,23 @@ class _JsonTokenizer:
                 return b""
             piece = self._pieces[id] = self._spell(int(id))
         return piece
+
+    def _twin_with(self, names: Mapping[int, str]) -> Twin:
+        description = read_description(self._file)
+        description["post_processor"] = None
+        ids = {token.text: id for id, token in self.added.items()}
+        for token in description["added_tokens"]:
+            if (id := ids.get(token["content"], -1)) in names:
+                token.update(content=names[id], normalized=False, single_word=False)
+                ids[names[id]] = id
+        # The library numbers added tokens afresh where the vocabulary lacks their names.
+        first, vocabulary = len(description["model"]["vocab"]), description["model"]["vocab"]
+        fresh = [t for t in description["added_tokens"] if t["content"] not in vocabulary]
+        for place, token in enumerate(fresh, first):
+            token["id"] = place
+        twin = load_tokenizer(rewritten(self._file, description))
+        real_ids = {id: ids[token.text] for id, token in twin.added.items()}
+        return lambda text: twin.encode(text, False), real_ids
 
     def _spell(self, id: int) -> bytes:
         name: str | None = self._library.id_to_token(id)

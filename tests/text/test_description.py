@@ -14,6 +14,7 @@ from edgespec.errors import EdgespecError
 from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.gguf.convert.model import write_gguf
 from edgespec.gguf.header import read_header
+from edgespec.text.description import join_merges
 from edgespec.text.tokenizer import load_tokenizer
 
 CASES = json.loads(Path(__file__).with_name("saved_by_tokenizers_1.json").read_text("utf-8"))
@@ -61,3 +62,21 @@ def test_a_prefix_on_which_the_library_would_abort_is_refused(tmp_path):
     )
     with pytest.raises(EdgespecError, match="continuing_subword_prefix"):
         load_tokenizer(path)
+
+
+@pytest.mark.parametrize(
+    ("pair", "joins"), [("ab", True), (" b", False), (["#version", "b"], False)]
+)
+def test_merges_are_joined_only_if_they_read_back(pair, joins):
+    description = {"model": {"merges": [list(pair)]}}
+    join_merges(description)
+    assert description["model"]["merges"] == [" ".join(pair) if joins else list(pair)]
+
+
+@pytest.mark.parametrize("normalizer", [None, {"type": "Lowercase"}], ids=["ours", "the library's"])
+def test_a_large_vocabulary_is_read_leanly_where_it_can_be(tmp_path, monkeypatch, normalizer):
+    small = load_tokenizer(path := write_byte_level(tmp_path, normalizer=normalizer))
+    monkeypatch.setattr("edgespec.text.tokenizer.LARGE_VOCABULARY", 250)
+    large = load_tokenizer(path)
+    assert (type(large) is type(small)) == bool(normalizer)
+    assert large.encode("A ab</s>", True) == small.encode("A ab</s>", True)

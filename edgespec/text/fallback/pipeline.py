@@ -1,10 +1,12 @@
 """Joins the stages of a tokenizer.json: added tokens, normalizer, words, merges, frame."""
 
+import copy
+import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from edgespec.errors import EdgespecError
-from edgespec.text.aliases import Aliases
+from edgespec.text.aliases import Aliases, Twin
 from edgespec.text.contract import Added, Tokenizer, check_unicode, hidden_ids
 from edgespec.text.description import MALFORMED, TokenizerFile, read_description, unreadable
 from edgespec.text.fallback.added import AddedTokens
@@ -13,6 +15,8 @@ from edgespec.text.fallback.components import Component, Unsupported, flatten
 from edgespec.text.fallback.decoder import Decoder
 from edgespec.text.fallback.normalizers import read_normalizer
 from edgespec.text.fallback.words import read_splitter
+
+_REMEMBERED_WORDS, _LONGEST_REMEMBERED = 8192, 256
 
 
 def read_tokenizer(file: TokenizerFile) -> Tokenizer:
@@ -28,16 +32,16 @@ def read_tokenizer(file: TokenizerFile) -> Tokenizer:
 
 class _Pipeline:
     def __init__(self, file: TokenizerFile) -> None:
-        stages, self._aliases = read_description(file), Aliases(file, read_tokenizer)
+        stages, self._aliases = read_description(file), Aliases()
         self._pairs = BytePairs(stages["model"])
+        # A conversation is encoded again at every turn.
+        self._remembered = functools.lru_cache(_REMEMBERED_WORDS)(self._pairs.encode)
         self._normalize = read_normalizer(stages.get("normalizer"))
         self._split = read_splitter(stages.get("pre_tokenizer"))
         self._prefix, self._suffix = _read_frame(stages.get("post_processor"))
         self._decoder = Decoder(stages.get("decoder"))
-        added = stages.get("added_tokens", [])
-        self._raw = AddedTokens({t["content"]: t for t in added if not t["normalized"]})
-        normalized = {self._normalize(t["content"]): t for t in added if t["normalized"]}
-        self._normalized = AddedTokens(normalized)
+        self._listed = added = stages.get("added_tokens", [])
+        normalized = self._look_for(added)
         self._added: dict[int, str] = {token["id"]: token["content"] for token in added}
         self._added |= {token["id"]: text for text, token in normalized.items()}
         self._names = {id: name for name, id in self._pairs.vocabulary.items()} | self._added
@@ -53,11 +57,12 @@ class _Pipeline:
                 ids.append(part)
             else:
                 for word in self._split(part, place == 0):
-                    ids += self._pairs.encode(word)
+                    is_short = len(word) <= _LONGEST_REMEMBERED
+                    ids += self._remembered(word) if is_short else self._pairs.encode(word)
         return self._prefix + ids + self._suffix if add_special_tokens else ids
 
     def encode_parts(self, parts: Sequence[str | int], controls: frozenset[int]) -> list[int]:
-        return self._aliases.encode(self, parts, controls)
+        return self._aliases.encode(self, self._twin_with, parts, controls)
 
     def decode(self, ids: Sequence[int]) -> str:
         spelt = (self.token_bytes(id) for id in ids if id not in self.special_ids)
@@ -69,6 +74,22 @@ class _Pipeline:
         if id in self.special_ids or (self._decoder.byte_level and id in self._added):
             return name.encode(errors="replace")
         return self._decoder.spell(name)
+
+    def _look_for(self, added: list[Component]) -> dict[str, Component]:
+        """Returns those that are found in normalized text, by their spelling there."""
+        self._raw = AddedTokens({t["content"]: t for t in added if not t["normalized"]})
+        normalized = {self._normalize(t["content"]): t for t in added if t["normalized"]}
+        self._normalized = AddedTokens(normalized)
+        return normalized
+
+    def _twin_with(self, names: Mapping[int, str]) -> Twin:
+        renamed = {
+            id: {"id": self.size + id, "content": name, "normalized": False}
+            for id, name in names.items()
+        }
+        twin = copy.copy(self)
+        twin._look_for([token | renamed.get(token["id"], {}) for token in self._listed])
+        return lambda text: twin.encode(text, False), {self.size + id: id for id in names}
 
     def _parts(self, text: str) -> Iterator[str | int]:
         for part in self._raw.split(text):

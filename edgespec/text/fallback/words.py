@@ -39,6 +39,9 @@ def _read_step(step: Component) -> Splitter:
             return _metaspace(step)
         case "Digits":
             return _isolating(compile_pattern(r"\p{N}" if step["individual_digits"] else r"\p{N}+"))
+        case "Split" if step.get("invert") and step["behavior"] == "Removed":
+            pattern = read_pattern(step["pattern"])
+            return lambda text, _: [found[0] for found in pattern.finditer(text)]
         case "Split" if step.get("invert"):
             raise Unsupported("the pre-tokenizer Split with invert")
         case "Split" if step["behavior"] == "Isolated":
