@@ -10,6 +10,7 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
 from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.gguf.convert.model import GgufUnsupported, write_gguf
 from edgespec.report.peers.llama_api import Attention, Weights, library
+from edgespec.text.fallback import read_tokenizer
 
 TEXTS = (
     "def area(r):\n\tif r <= 0:  # none\n        return None\n    return 3.14159 * r**2\n",
@@ -23,6 +24,17 @@ LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN35_SPLIT = (
+    LLAMA3_SPLIT.replace("{1,3}", "")
+    .replace(r"\p{L}+", r"[\p{L}\p{M}]+")
+    .replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+)
+
+
+def split_by_case(ending, digits):
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = [rf"[^\r\n\p{{L}}\p{{N}}]?{upper}{a}{lower}{b}{ending}" for a, b in ("*+", "+*")]
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
 
 
 def assert_same_tokens(checkpoint, path):
@@ -40,12 +52,12 @@ def metadata(path):
     return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
 
 
-def checkpoint_that_splits_at(folder, pattern, ignore_merges=False, adds_bos=False):
+def checkpoint_that_splits_at(folder, pattern, ignore_merges=False, adds_bos=False, invert=False):
     path = write_tiny_checkpoint(folder) / "tokenizer.json"
     tokenizer = Tokenizer.from_file(str(path))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(pattern), "isolated"),
+            pre_tokenizers.Split(Regex(pattern), "removed" if invert else "isolated", invert),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -66,13 +78,22 @@ def test_llama_cpp_tokenises_as_smollm2_does(tmp_path):
     assert_same_tokens(checkpoint, tmp_path / "model.gguf")
 
 
-@pytest.mark.parametrize(
-    ("name", "pattern", "is_llama3"),
-    [("llama-bpe", LLAMA3_SPLIT, True), ("qwen2", LLAMA3_SPLIT.replace("{1,3}", ""), False)],
-    ids=["llama3", "qwen2"],
-)
-def test_the_pre_tokenizer_is_named_from_its_rules(tmp_path, name, pattern, is_llama3):
-    checkpoint = checkpoint_that_splits_at(tmp_path, pattern, is_llama3, adds_bos=is_llama3)
+RULES = {
+    "llama-bpe": (LLAMA3_SPLIT, {"ignore_merges": True, "adds_bos": True}),
+    "smaug-bpe": (LLAMA3_SPLIT, {"invert": True}),  # as Granite 4 has it
+    "qwen2": (LLAMA3_SPLIT.replace("{1,3}", ""), {}),
+    "qwen35": (QWEN35_SPLIT, {}),
+    "tekken": (split_by_case("", r"\p{N}"), {"ignore_merges": True}),
+    "gpt-4o": (split_by_case(LLAMA3_SPLIT[:28] + "?", r"\p{N}{1,3}"), {"ignore_merges": True}),
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_the_pre_tokenizer_is_named_from_its_rules(tmp_path, name):
+    checkpoint = checkpoint_that_splits_at(tmp_path, RULES[name][0], **RULES[name][1])
+    in_python = read_tokenizer(checkpoint.tokenizer_file)
+    for text in TEXTS:
+        assert in_python.encode(text, True) == checkpoint.codec.tokenizer.encode(text, True)
     write_gguf(checkpoint, tmp_path / "model.gguf")
     assert metadata(tmp_path / "model.gguf")["tokenizer.ggml.pre"] == name
     assert_same_tokens(checkpoint, tmp_path / "model.gguf")

@@ -8,17 +8,22 @@ from edgespec.errors import EdgespecError
 from edgespec.export.hf.settings import Settings, read_json, read_text
 from edgespec.text.codec import TextCodec, usable_sampling
 from edgespec.text.description import (
+    LARGE_VOCABULARY,
     MALFORMED,
     Description,
     InMemory,
     TokenizerFile,
+    join_merges,
     read_description,
     rewritten,
 )
+from edgespec.text.markers import MESSAGE_END, is_harmony
 from edgespec.text.template import with_tool_template
 
 # Several chat models end a turn with one of these and list only the end of text as a stop.
-TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<turn|>")
+# These end an answer that waits for a tool's result, in Gemma 4 and in harmony.
+_CALL_ENDS = ("<|tool_response>", "<|call|>")
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
@@ -33,6 +38,8 @@ def read_tokenizer_file(folder: Path) -> TokenizerFile:
     as_saved, description = read_json(path), read_description(saved)
     try:
         _add_tokens(description, _listed_tokens(folder))
+        if "merges" in (model := description["model"]) and len(model["vocab"]) > LARGE_VOCABULARY:
+            join_merges(description)
     except MALFORMED as error:
         raise EdgespecError(f"{path} or tokenizer_config.json has unreadable tokens") from error
     return saved if description == as_saved else rewritten(saved, description)
@@ -154,6 +161,7 @@ def read_stop_tokens(
             stops += listed
     template = read_chat_template(folder) or ""
     texts = [read_special_tokens(folder).get("eos_token")]
-    texts += [text for text in TURN_ENDS if text in template]
+    texts += [text for text in (*TURN_ENDS, *_CALL_ENDS) if text in template]
     stops += [ids[text] for text in texts if text in ids]
-    return tuple(dict.fromkeys(stops))
+    within = ids.get(MESSAGE_END) if is_harmony(ids) else None  # the turn goes on after it
+    return tuple(token for token in dict.fromkeys(stops) if token != within)

@@ -1,6 +1,5 @@
 """Describes a tokenizer.json in GGUF metadata: byte-level BPE, or BPE after SentencePiece."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +10,20 @@ from edgespec.gguf import keys as our_keys
 from edgespec.gguf.header import GgufHeader
 from edgespec.gguf.vocabulary import (
     NEVER_STRIPPING,
+    ORIGINALS,
     PRE_TOKENIZERS,
     SAMPLING_KEYS,
     SPACE,
     STRIPPING_NAME,
     WORDS,
-    rebuild_tokenizer,
+    tokenizer_file,
 )
 from edgespec.text.contract import FALLBACK_BYTE, Tokenizer
-from edgespec.text.description import InMemory, read_description
+from edgespec.text.description import read_description
+from edgespec.text.markers import ANSWER_TAGS
 from edgespec.text.tokenizer import load_tokenizer
 
+_GEMMA4_TURN = "<|turn>"
 _SPECIAL_KEYS = {
     "bos_token": "bos",
     "eos_token": "eos",
@@ -41,7 +43,18 @@ def describe_tokenizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
     keys: dict[str, Any]
     if name := _pre_tokenizer_name(description):
         keys = {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in merges]}
-    elif (space_first := _sentencepiece_adds_space(description)) is not None:
+    elif (space_first := _sentencepiece_adds_space(description)) is None:
+        return None
+    elif not space_first and _GEMMA4_TURN in tokens:
+        keys = {"model": "gemma4", "merges": [" ".join(pair) for pair in merges]}
+        keys["add_space_prefix"] = False
+        # llama.cpp's server reads thoughts and calls only from tokens that it shows.
+        shown = gguf.TokenType.USER_DEFINED.value
+        types = [
+            shown if t in ANSWER_TAGS and kind == gguf.TokenType.CONTROL else kind
+            for t, kind in zip(tokens, types, strict=True)
+        ]
+    else:
         # llama.cpp joins the pair whose result has the best score.
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         scores = [-float(ranks.get(token, len(merges))) for token in tokens]
@@ -51,8 +64,6 @@ def describe_tokenizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
             "scores": scores,
             "add_space_prefix": space_first,
         }
-    else:
-        return None
 
     ids, codec = {token: index for index, token in enumerate(tokens)}, checkpoint.codec
     special = {name: ids[text] for name, text in checkpoint.special_tokens.items() if text in ids}
@@ -91,8 +102,7 @@ def describe_tokenizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 def _reads_back(checkpoint: Checkpoint, metadata: dict[str, Any]) -> bool:
     """Whether llama.cpp's rules give the checkpoint's ids, above all beside control tokens."""
-    description = rebuild_tokenizer(GgufHeader(checkpoint.folder, metadata, {}))
-    rebuilt = load_tokenizer(InMemory(checkpoint.folder, json.dumps(description).encode()))
+    rebuilt = load_tokenizer(tokenizer_file(GgufHeader(checkpoint.folder, metadata, {})))
     codec = checkpoint.codec
     framing = codec.chat.framing if codec.chat else frozenset()
     markers = [t.text for id, t in codec.tokenizer.added.items() if id in framing]
@@ -108,12 +118,20 @@ def _pre_tokenizer_name(description: dict[str, Any]) -> str | None:
     # llama.cpp does not normalise, which for NFC matters only on text with combining marks.
     if description.get("normalizer") not in (None, {"type": "NFC"}):
         return None
-    steps = [
-        WORDS | step | {"trim_offsets": True} if step["type"] == "ByteLevel" else step
-        for step in _steps(description.get("pre_tokenizer"), "pretokenizers")
-    ]
+    steps = list(map(_as_listed, _steps(description.get("pre_tokenizer"), "pretokenizers")))
     rules = steps, bool(description["model"].get("ignore_merges"))
-    return next((name for name, known in PRE_TOKENIZERS.items() if known == rules), None)
+    named = [*PRE_TOKENIZERS.items(), *ORIGINALS.items()]
+    return next((name for name, known in named if known == rules), None)
+
+
+def _as_listed(step: dict[str, Any]) -> dict[str, Any]:
+    match step:
+        case {"type": "ByteLevel"}:
+            return WORDS | step | {"trim_offsets": True}
+        case {"type": "Split", "behavior": "Removed", "invert": True}:
+            # It keeps only the matches, and each listed pattern matches all of a text.
+            return step | {"behavior": "Isolated", "invert": False}
+    return step
 
 
 def _sentencepiece_adds_space(description: dict[str, Any]) -> bool | None:

@@ -1,6 +1,7 @@
 """A GGUF file's ids and end tokens are llama.cpp's, in both directions."""
 
 import json
+import sys
 
 import pytest
 from tiny_models import edit_json, write_tiny_checkpoint
@@ -9,7 +10,9 @@ from tiny_tokenizers import write_byte_level, write_sentencepiece
 from edgespec.errors import EdgespecError
 from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.pipeline import open_source
+from edgespec.gguf import keys, vocabulary
 from edgespec.gguf.convert import model as gguf_model
+from edgespec.gguf.header import GgufHeader, read_header
 from edgespec.text.tokenizer import load_tokenizer
 
 PHI = ["<unk>", "<|endoftext|>", "<|user|>", "<|end|>"]
@@ -17,7 +20,7 @@ TEMPLATE = "{% for m in messages %}<|user|>\n{{ m.content }}<|end|>\n{% endfor %
 TEXT = "<|user|>\nab a<|end|>\n<|endoftext|> a"
 
 
-def checkpoint(folder, write, markers, stripping=(), **stages):
+def checkpoint(folder, write, markers, stripping=(), template=TEMPLATE, **stages):
     write_tiny_checkpoint(folder, eos_token_id=1)
     (folder / "generation_config.json").unlink()
     write(folder).replace(path := folder / "tokenizer.json")
@@ -26,7 +29,7 @@ def checkpoint(folder, write, markers, stripping=(), **stages):
     added += [added[0] | {"id": id, "content": text} for id, text in enumerate(markers, first)]
     added = [token | {"rstrip": token["content"] in stripping} for token in added]
     edit_json(path, added_tokens=added, **stages)
-    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return open_checkpoint(str(folder))
 
@@ -79,3 +82,59 @@ def test_more_end_tokens_than_llama_cpp_has_keys_for_are_kept(llama, tmp_path):
     assert set(open_source(str(path)).stop_tokens) == {0, 2, 50, 60, 70}
     with edgespec.load(path) as model:
         assert set(model.codec.stop_tokens) == {0, 2, 50, 60, 70}
+
+
+HARMONY = ["<|end|>", "<|return|>", "<|call|>", "<|channel|>", "<|message|>"]
+GEMMA = ["<|turn>", "<turn|>", "<|tool_response>", '<|"|>']
+MARKING = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+
+
+def names(source, ids):
+    return {source.codec.tokenizer.token_bytes(id).decode() for id in ids}
+
+
+def test_the_end_of_a_harmony_message_ends_no_answer(tmp_path):
+    last = "{{ '<|return|>' if not add_generation_prompt }}{# <|call|> #}"
+    template = TEMPLATE.replace("<|end|>", "<|end|>" + last)
+    source = checkpoint(tmp_path, write_byte_level, HARMONY, template=template)
+    assert names(source, source.stop_tokens) == {"</s>", "<|call|>"}
+    gguf_model.write_gguf(source, path := tmp_path / "model.gguf")
+    ends = vocabulary.end_tokens(read_header(path))
+    assert names(source, ends) == {"</s>", "<|call|>", "<|return|>"}
+
+
+@pytest.fixture
+def gemma(tmp_path):
+    template = TEMPLATE.replace("<|user|>", "<|turn>").replace("<|end|>", "<turn|>")
+    template += "{# <|tool_response> #}"
+    source = checkpoint(tmp_path, write_sentencepiece, GEMMA, template=template, normalizer=MARKING)
+    gguf_model.write_gguf(source, path := tmp_path / "model.gguf")
+    return source, path, 'ab  ab\n\né<|turn> a<|"|>'
+
+
+@pytest.mark.parametrize("has_library", [True, False])
+def test_gemma_4s_tokenizer_comes_back_from_its_file(gemma, monkeypatch, has_library):
+    source, path, text = gemma
+    expected, header = source.codec.tokenizer.encode(text, True), read_header(path)
+    assert header.metadata["tokenizer.ggml.model"] == "gemma4"
+    assert names(source, source.stop_tokens) == {"</s>", "<turn|>", "<|tool_response>"}
+    if not has_library:
+        monkeypatch.setitem(sys.modules, "tokenizers", None)
+    rebuilt = load_tokenizer(vocabulary.tokenizer_file(header))
+    assert rebuilt.encode(text, True) == expected
+    assert rebuilt.decode(expected) == text.replace("<|turn>", "")
+
+
+def test_llama_cpp_reads_gemma_4s_tokenizer_and_shows_its_quotes(llama, gemma):
+    source, path, text = gemma
+    assert stock(path).encode(text, True) == (ids := source.codec.tokenizer.encode(text, True))
+    assert not stock(path).added[ids[-1]].special
+
+
+def test_html_is_text_in_gemma_4(gemma):
+    metadata = dict(read_header(gemma[1]).metadata)
+    del metadata[keys.STOP_TOKENS], metadata["tokenizer.ggml.eos_token_id"]
+    metadata["tokenizer.ggml.token_type"][1] = vocabulary.TokenType.NORMAL.value
+    header = GgufHeader(gemma[1], metadata, {})
+    assert names(gemma[0], vocabulary.end_tokens(header)) == {"<turn|>", "<|tool_response>"}
+    assert load_tokenizer(vocabulary.tokenizer_file(header)).decode([1]) == "</s>"
