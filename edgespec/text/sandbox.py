@@ -24,6 +24,9 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 SECONDS = 2.0  # of this thread's processor time, so that a busy machine fails no template
+# Gemma 4's and gpt-oss's templates look at all other messages for each one. So beyond this many,
+# the time grows with their square, up to so many times.
+_FEW_MESSAGES, _MOST_TIMES = 400, 10
 _INTEGER_BITS = 4096
 _SEARCH_STEPS = 1 << 32
 
@@ -43,14 +46,15 @@ _OPEN_WIDTH = re.compile(r"[*({]|\d{4}")
 class _Meter:
     """Limits for one rendering. They grow with the conversation that is rendered."""
 
-    def __init__(self, inputs: object) -> None:
+    def __init__(self, inputs: object, messages: int) -> None:
         self._input_sizes: dict[int, int] = {}
         self._inputs = inputs  # keeps the ids above alive
         given = self.size(inputs, remember=True)
         self._value_limit = (1 << 20) + 8 * given
         # Templates that append to one string copy the conversation once for each message.
         self._total_left = min((1 << 25) + 4 * given * len(self._input_sizes), 1 << 31)
-        self._deadline = time.thread_time() + SECONDS
+        self._seconds = SECONDS * min(max((messages / _FEW_MESSAGES) ** 2, 1), _MOST_TIMES)
+        self._deadline = time.thread_time() + self._seconds
 
     def size(self, value: object, remember: bool = False) -> int:
         """Roughly the length of `value` when printed."""
@@ -81,7 +85,7 @@ class _Meter:
         if self._total_left < 0:
             raise SecurityError("it builds too much text")
         if time.thread_time() > self._deadline:
-            raise SecurityError(f"it runs for more than {SECONDS:g} seconds")
+            raise SecurityError(f"it runs for more than {self._seconds:.2g} seconds")
         return value
 
 
@@ -89,9 +93,9 @@ _meter: ContextVar[_Meter] = ContextVar("template_meter")
 
 
 @contextmanager
-def metered(inputs: object) -> Iterator[_Meter]:
+def metered(inputs: object, messages: int = 0) -> Iterator[_Meter]:
     """Templates of a BoundedEnvironment compile and render only inside this block."""
-    meter = _Meter(inputs)
+    meter = _Meter(inputs, messages)
     previous = _meter.set(meter)
     try:
         yield meter

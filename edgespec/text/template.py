@@ -41,7 +41,7 @@ class ChatTemplate:
                 "tools": tools,
                 "add_generation_prompt": asking,
             }
-            with metered(variables) as meter:
+            with metered(variables, len(messages)) as meter:
                 parts, length = [], 0
                 for part in template.generate(variables):
                     parts.append(part)

@@ -137,3 +137,11 @@ def test_a_runaway_template_is_stopped(source, monkeypatch):
 def test_a_template_reaches_nothing_but_its_variables(source):
     with pytest.raises(EdgespecError, match="chat template failed"):
         ChatTemplate(source, {}).render(MESSAGES)
+
+
+def test_a_long_conversation_has_more_time_but_not_without_end(monkeypatch):
+    monkeypatch.setattr(sandbox, "SECONDS", 0.01)
+    endless = ChatTemplate("{% for a in range(9999) %}" * 3 + "{% endfor %}" * 3, {})
+    for count, seconds in ((4, "0.01"), (800, "0.04"), (8000, "0.1")):
+        with pytest.raises(EdgespecError, match=f"more than {seconds} seconds"):
+            endless.render(MESSAGES[:1] * count)
