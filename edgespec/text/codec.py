@@ -13,6 +13,7 @@ from edgespec.errors import EdgespecError, UsageError
 from edgespec.text.chat import ChatFormat
 from edgespec.text.contract import Tokenizer, check_unicode
 from edgespec.text.conversation import MAX_MESSAGES, Conversation, check_length
+from edgespec.text.habits import shaped
 from edgespec.text.markers import MESSAGE_END, Markers
 from edgespec.text.template import ChatTemplate
 from edgespec.text.tokenizer import load_tokenizer
@@ -148,6 +149,7 @@ class TextCodec:
             raise UsageError(
                 "this model has no chat template: use raw=True (--raw) to continue plain text"
             )
+        conversation = shaped(conversation, self.markers, self.template.source)
         text = conversation.render(self.template)
         self.check_size(text, context)
         if conversation.tools and needs_tools and not self.chat.shows_tools(conversation, text):

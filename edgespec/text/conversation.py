@@ -99,7 +99,7 @@ def _checked_messages(prompt: object) -> Objects:
         if not isinstance(content, str):
             raise UsageError(f'message {number} needs a "content" that is text')
         message["content"] = content
-        if thought and not (content and calls):  # gpt-oss's name for it, which refuses all three
+        if thought:  # gpt-oss's and LFM2.5's name for it
             message.setdefault("thinking", thought)
     # Templates test whether a key is there, and would print a null as "None".
     return [{key: value for key, value in m.items() if value is not None} for m in messages]
