@@ -26,11 +26,14 @@ STYLES = {
     "bare": (BARE, ["<think>", "</think>"]),
     "harmony": (HARMONY, ["<|start|>", "<|message|>", "<|end|>", "<|channel|>", "<|constrain|>"]),
 }
+GEMMA = TAGGED.replace("<tool_call>", "<|tool_call>").replace("</tool_call>", "<tool_call|>")
+GEMMA = GEMMA.replace("<think>", "<|channel>thought").replace("</think>", "<channel|>")
+_MORE_STYLES = {"gemma": (GEMMA, ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"])}
 
 
 def write_assistant(folder, style="tags"):
     write_tiny_checkpoint(folder, vocab_size=352, max_position_embeddings=2048)
-    template, tags = STYLES[style]
+    template, tags = (STYLES | _MORE_STYLES)[style]
     (folder / "chat_template.jinja").write_text(template)
     first = len(json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"])
     added = {id: {"content": tag, "special": True} for id, tag in enumerate(tags, first)}

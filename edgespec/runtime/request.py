@@ -106,43 +106,52 @@ class Requests:
         must_call, budget = settings.tool_choice != "auto", settings.thinking_budget
         if settings.thinking is False and markers.thinks:  # not every template has a switch
             budget = 0
-        call = None
-        if functions and markers.writes_json and not must_call:
-            # Small models make up arguments. Where its schemas allow, every call is held to them.
-            with contextlib.suppress(EdgespecError, ImportError):  # llguidance is an extra
-                call = self._call(call_rule(functions, markers, all_strict=True))
-        answer, strict_call = self._answer_and_call(settings, markers, {} if call else functions)
-        call = call or strict_call
+        answer, parts = None, list[Part]()
+        if not must_call and (settings.json_schema, settings.grammar) != (None, None):
+            grammars = self._grammars  # first, as it says what to install
+            name, part = _answer_part(settings)
+            answer, parts = grammars.compile(name, part), [part]
+        call = self._call(functions, markers, must_call, parts) if functions else None
+        if call and not markers.call[0]:
+            answer, call = call, None
         if budget is None and not answer and not call and not (functions and markers.thinks):
             return None
         codec, vocabulary = self._codec, self._source.facts.vocabulary
         stops = frozenset(codec.stop_tokens)
-        return Rules(markers, codec.tokenizer, vocabulary, stops, budget, answer, call, must_call)
+        return Rules(
+            markers,
+            codec.tokenizer,
+            vocabulary,
+            stops,
+            budget,
+            answer,
+            call,
+            must_call,
+            bool(functions),
+        )
 
-    def _answer_and_call(
-        self, settings: Settings, markers: Markers, functions: Functions
-    ) -> tuple[Grammar | None, Grammar | None]:
-        must_call = settings.tool_choice != "auto"
-        name = "json_schema" if settings.grammar is None else "grammar"
-        is_formed = not must_call and (settings.json_schema, settings.grammar) != (None, None)
+    def _call(
+        self, functions: Functions, markers: Markers, must_call: bool, answer: list[Part]
+    ) -> Grammar | None:
+        def compiled(all_strict: bool) -> Grammar:
+            grammars, parts = self._grammars, []
+            rule = call_rule(functions, markers, all_strict=all_strict)
+            if not markers.call[0] and not must_call:
+                # With no tags, a call is one of the forms that the answer may take.
+                rule, parts = f"{'@part1' if answer else _ANY_PROSE} | {rule}", answer
+            start = {"lark_grammar": f"start: {rule}"}
+            return grammars.compile("a tool's json_schema", start, *parts)
+
+        if markers.writes_json and not must_call:
+            # Small models make up arguments. Where its schemas allow, every call is held to them.
+            with contextlib.suppress(EdgespecError, ImportError):  # llguidance is an extra
+                return compiled(all_strict=True)
         is_strict = any(function.get("strict") for function in functions.values())
-        if not (is_formed or must_call or is_strict):
-            return None, None
-        grammars, parts = self._grammars, []
-        if is_formed and settings.grammar is not None:
-            parts.append(grammar_part(settings.grammar))
-        elif is_formed and settings.json_schema is not None:
-            parts.append(schema_part(settings.json_schema))
-        answer = grammars.compile(name, *parts) if parts else None
-        if not functions:
-            return answer, None
-        rule = call_rule(functions, markers, all_strict=must_call)
-        if markers.call[0]:
-            return answer, self._call(rule)
-        # With no tags, a call is one of the forms that the answer may take.
-        other = "" if must_call else "@part1 | " if parts else f"{_ANY_PROSE} | "
-        return self._call(other + rule, *parts), None
+        return compiled(all_strict=must_call) if must_call or answer or is_strict else None
 
-    def _call(self, rule: str, *parts: Part) -> Grammar:
-        start = {"lark_grammar": f"start: {rule}"}
-        return self._grammars.compile("a tool's json_schema", start, *parts)
+
+def _answer_part(settings: Settings) -> tuple[str, Part]:
+    if settings.grammar is not None:
+        return "grammar", grammar_part(settings.grammar)
+    assert settings.json_schema is not None
+    return "json_schema", schema_part(settings.json_schema)

@@ -46,6 +46,7 @@ class Rules:
     answer: Grammar | None = None
     call: Grammar | None = None  # of what stands between the tags
     must_call: bool = False
+    has_tools: bool = False
 
     @property
     def is_bound(self) -> bool:
@@ -195,7 +196,10 @@ class Guide:
                 self._phase = Phase.PROSE
         if self._phase is Phase.THOUGHT:
             self._thought_tokens += 1
-            if not self._meets(closer, Phase.AFTER_THOUGHT):
+            calls = rules.markers.thought_ends[1:] if rules.has_tools else ()
+            ends = {closer: Phase.AFTER_THOUGHT}
+            ends |= dict.fromkeys(calls, Phase.CALL if rules.call else Phase.PROSE)
+            if not any(self._meets(tag, phase) for tag, phase in ends.items()):
                 self._close_at_budget()
         elif self._phase is Phase.PROSE and rules.call:
             self._meets(rules.markers.call[0], Phase.CALL)

@@ -16,6 +16,7 @@ CALL_TAGS = {
     "[TOOL_CALLS]": "",
     "<|python_tag|>": "",
 }
+_GRANITE_WRAPPER = ("<response>", "</response>")
 GEMMA_QUOTE = '<|"|>'
 # A model writes these in its own answers. So they are shown even where they are control tokens,
 # and are tokens again when an answer is sent back.
@@ -39,6 +40,7 @@ class Markers:
     thinks: bool = False  # whether the model is known to
     call: tuple[str, str] = ("", "")  # with none, a call is a whole answer of bare JSON
     writes_json: bool = False  # between those tags, and not XML or Python
+    wrapper: tuple[str, str] = ("", "")  # round the answer that follows a thought
     # Only in harmony: what follows a thought, and what then opens a call or the answer.
     next_message: str = ""
     call_header: str = ""
@@ -59,11 +61,24 @@ class Markers:
         if call is None or call[0] == "<|python_tag|>":  # Llama 3 seldom writes it
             call = cls.call
         writes_json = call[0] == "<tool_call>" and not re.search("<function=|<arg_key>", template)
-        return cls(thought or cls.thought, thought is not None, call, writes_json)
+        wrapper = _GRANITE_WRAPPER if "".join(_GRANITE_WRAPPER) in template else cls.wrapper
+        return cls(thought or cls.thought, thought is not None, call, writes_json, wrapper)
 
     @property
     def is_harmony(self) -> bool:
         return bool(self.answer_header)
+
+    @property
+    def thought_ends(self) -> tuple[str, ...]:
+        """Gemma 4 and Ministral may begin a call without closing their thought."""
+        opener, closer = self.call[0], self.thought[1]
+        return (closer, opener) if opener in ("<|tool_call>", "[TOOL_CALLS]") else (closer,)
+
+    @property
+    def trailers(self) -> tuple[str, ...]:
+        """What is no part of an answer that it ends: Gemma 4 may add an empty thought."""
+        opener, closer = self.thought
+        return (f"{opener}\n{closer}", closer) if closer == "<channel|>" else ()
 
     def stage_after(self, prompt_end: str, begun: str = "") -> Stage:
         """`begun` is the assistant's message, if the answer continues one."""

@@ -31,12 +31,14 @@ class Reader(Protocol):
 def reader(markers: Markers, stage: Stage, functions: Functions) -> Reader:
     if markers.is_harmony:
         return _HarmonyReader(stage, functions)
-    return _TagReader(markers.thought, stage, functions)
+    return _TagReader(markers, stage, functions)
 
 
 class _TagReader:
-    def __init__(self, thought: tuple[str, str], stage: Stage, functions: Functions) -> None:
-        (self._opener, self._closer), self._functions = thought, functions
+    def __init__(self, markers: Markers, stage: Stage, functions: Functions) -> None:
+        (self._opener, self._closer), self._functions = markers.thought, functions
+        self._thought_ends = markers.thought_ends if functions else (self._closer,)
+        self._wrapper, self._trailers, self._tail = markers.wrapper, markers.trailers, ""
         self._state = {"start": self._start, "thought": self._thought, "answer": self._prose}[stage]
         self._held = ""
         self._has_reasoning = self._has_answer = False
@@ -47,7 +49,19 @@ class _TagReader:
         self._parts, self._last = Parts(), last
         while self._state():
             pass
+        if self._trailers:
+            self._hold_trailer()
         return self._parts
+
+    def _hold_trailer(self) -> None:
+        text = self._tail + self._parts.answer
+        whole = [len(text.rstrip()) - len(t) for t in self._trailers if text.rstrip().endswith(t)]
+        cut = min(whole, default=len(text))
+        if not self._last:
+            cut = min(cut, _start_of_partial(text, self._trailers))
+        if whole or not self._last:
+            cut = len(text[:cut].rstrip())
+        self._parts.answer, self._tail = text[:cut], text[cut:]
 
     # Each state takes what it can of the held text, and returns whether another state follows.
 
@@ -62,23 +76,34 @@ class _TagReader:
         return True
 
     def _thought(self) -> bool:
-        thought, closer, rest = self._held.partition(self._closer)
-        if not closer and not self._last:
-            thought = thought[: _start_of_partial(thought, [self._closer])]
+        end = re.search("|".join(map(re.escape, self._thought_ends)), self._held)
+        thought = self._held[: end.start()] if end else self._held
+        rest = self._held[len(thought) :].removeprefix(self._closer)
+        if not end and not self._last:
+            thought = thought[: _start_of_partial(thought, self._thought_ends)]
         thought = thought.rstrip()
-        self._held = rest if closer else self._held[len(thought) :]
+        self._held = rest if end else self._held[len(thought) :]
         self._parts.reasoning += thought if self._has_reasoning else thought.lstrip()
         self._has_reasoning |= bool(thought)
-        if closer:
+        if end:
             self._state, self._trims = self._after_thought, True
-        return bool(closer)
+        return bool(end)
 
     def _after_thought(self) -> bool:
         """A model whose thought was closed for it may close it once more."""
         opening = self._held.lstrip()
         if self._closer.startswith(opening) and not self._last:
             return False
-        self._held, self._state = opening.removeprefix(self._closer), self._prose
+        self._held, self._state = opening.removeprefix(self._closer), self._unwrap
+        return True
+
+    def _unwrap(self) -> bool:
+        (opener, closer), opening = self._wrapper, self._held.lstrip()
+        if opener and opening.startswith(opener):
+            self._held, self._trailers = opening.removeprefix(opener), (closer,)
+        elif opener and opener.startswith(opening) and not self._last:
+            return False
+        self._state = self._prose
         return True
 
     def _prose(self) -> bool:

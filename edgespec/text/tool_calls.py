@@ -23,7 +23,11 @@ _XML_PARAMETER = re.compile(
     r"\s*<parameter=([^<>]+)>\n?(.*?)\n?</parameter>(?=\s*<(?:parameter=|/function>))", re.DOTALL
 )
 _GEMMA = re.compile(r"call:([\w.:-]+)(?=\{)")
-_GEMMA_KEY = re.compile(r"([{,])\s*([^\s{}\[\],:][^{}\[\],:]*):")
+_GEMMA_KEY = re.compile(r"""([{,])\s*["']?([^\s{}\[\],:][^{}\[\],:]*?)["']?:""")
+# A string, or the name of a function or an argument.
+_PYTHON_PIECE = re.compile(
+    r"""("{3}|'{3}|["'])(?:\\.|[^\\])*?(?:\1|\\?\Z)|(?<![\w.-])[\w.-]++(?=\s*+[(=])""", re.DOTALL
+)
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _KINDS = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
@@ -128,13 +132,22 @@ def _typed(text: str, kinds: set[str]) -> Any:
 
 
 def _python(body: str) -> _Found:
-    tree = _expression(body)
+    """Unlike in Python, a name may be `from` or `get-time`, and any string may span lines."""
+    names: dict[str | None, str] = {}
+
+    def as_python(piece: re.Match[str]) -> str:
+        if piece[1]:
+            return piece[0].replace("\n", "\\n").replace("\r", "\\r")
+        names[stand_in := f"_{len(names)}"] = piece[0]
+        return stand_in
+
+    tree = _expression(_PYTHON_PIECE.sub(as_python, body))
     found: list[tuple[Any, Any]] = []
     for call in tree.elts if isinstance(tree, ast.List) else [tree]:
         if not isinstance(call, ast.Call) or call.args or not all(k.arg for k in call.keywords):
             raise ValueError("not a call with keywords")
-        name = ast.unparse(call.func)
-        found.append((name, {keyword.arg: _literal(keyword.value) for keyword in call.keywords}))
+        arguments = {names.get(k.arg, k.arg): _literal(k.value) for k in call.keywords}
+        found.append((names.get(ast.unparse(call.func)), arguments))
     return found, ""
 
 

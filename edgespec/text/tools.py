@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from edgespec.errors import UsageError
-from edgespec.text.markers import MESSAGE, Markers
+from edgespec.text.markers import CHANNEL, MESSAGE, Markers
 from edgespec.text.schema import checked_schema
 from edgespec.text.tool_calls import Functions
 
@@ -35,8 +35,10 @@ def call_rule(functions: Functions, markers: Markers, *, all_strict: bool) -> st
         for name, function in functions.items()
     }
     if markers.is_harmony:
+        # The recipient stands after the channel, or before it as in the template.
+        header = f'(" " <|constrain|> | {CHANNEL} "commentary " <|constrain|>?) "json" {MESSAGE}'
         return " | ".join(
-            f'{json.dumps(f".{name} ")} <|constrain|> "json" {MESSAGE} {json_rule(schema)}'
+            f"{json.dumps(f'.{name}')} {header} {json_rule(schema)}"
             for name, schema in schemas.items()
         )
     rule = json_rule(_call_schema(schemas))

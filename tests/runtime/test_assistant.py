@@ -299,3 +299,18 @@ def test_speculation_changes_none_of_it(model, asked, temperature):
 def test_bad_settings_are_named(model, asked, cause):
     with pytest.raises(UsageError, match=cause):
         model.generate("a", **asked)
+
+
+@pytest.mark.parametrize("model", ["gemma"], indirect=True)
+def test_a_call_that_ends_the_thought_is_a_call(model, monkeypatch):
+    speak(monkeypatch, model, "<|channel>thought\nHm.<|tool_call>call:paint{colour:1}<tool_call|>")
+    result = model.generate("a", tools=[PAINT])
+    assert (result.reasoning, result.answer, arguments_of(result)) == ("Hm.", "", [{"colour": 1}])
+    jsonschema.validate(*arguments_of(model.generate("a", tools=[STRICT])), COLOUR)
+
+
+@pytest.mark.parametrize("model", ["harmony"], indirect=True)
+def test_a_strict_call_may_name_its_recipient_before_its_channel(model, monkeypatch):
+    text = ' to=functions.paint<|channel|>commentary json<|message|>{"colour": "red"}'
+    speak(monkeypatch, model, text)
+    assert model.generate("a", tools=[STRICT]).text == text

@@ -141,3 +141,50 @@ def test_the_cuts_never_matter():
     for _ in range(1500):
         text = "".join(luck.choices(pieces, k=luck.randint(0, 9)))
         assert read(text, 1) == read(text, luck.randint(2, 9)) == read(text, 9999), text
+
+
+GEMMA = Markers.of({"<channel|>", "<tool_call|>"}, "")
+MINISTRAL = Markers.of({"[/THINK]", "[TOOL_CALLS]"}, "")
+GRANITE = Markers.of((), "<think></think> <response></response>")
+
+
+@STEPS
+@pytest.mark.parametrize(
+    ("markers", "text", "expected"),
+    [
+        (GRANITE, "<think>a</think>\n<response> b\n</response>\n", ("a", "b", [])),
+        (GRANITE, "<think>a</think><response></response>b</response>", ("a", "</response>b", [])),
+        (GRANITE, "<think>a</think><response>b</resp", ("a", "b</resp", [])),
+        (GRANITE, "<response>b</response>", ("", "<response>b</response>", [])),
+        (TAGS, "<think>a</think><response>b</response>", ("a", "<response>b</response>", [])),
+        (GEMMA, "b\n<|channel>thought\n<channel|>", ("", "b", [])),
+        (GEMMA, "b<channel|>", ("", "b", [])),
+        (GEMMA, "<|channel>thought\na<|tool_call>call:add{}<tool_call|>", ("a", "", [{}])),
+        (MINISTRAL, "[THINK]a[TOOL_CALLS]add[ARGS]{}", ("a", "", [{}])),
+    ],
+)
+def test_a_familys_own_marks_are_no_part_of_the_answer(markers, text, expected, step):
+    assert read(text, step, markers) == expected
+
+
+@pytest.mark.parametrize("markers", [GEMMA, GRANITE], ids=["Gemma 4", "Granite"])
+def test_the_cuts_never_matter_to_those_marks(markers):
+    luck, (opener, closer) = random.Random(0), markers.thought
+    pieces = [opener, closer, *markers.wrapper, *markers.trailers, "a", " ", "\n", "<"]
+    pieces += ["<|tool_call>", "<|tool_call>call:add{}<tool_call|>"]
+    for _ in range(500):
+        text = luck.choice(["", opener + closer]) + "".join(luck.choices(pieces, k=6))
+        assert read(text, 1, markers) == read(text, 4, markers) == read(text, 999, markers), text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<|tool_call_start|>[get-time(from='a=(\nb', a-b=\"'c=\")]<|tool_call_end|>",
+        '<|tool_call>call:get-time{"from":<|"|>a=(\nb<|"|>,\'a-b\':<|"|>\'c=<|"|>}<tool_call|>',
+    ],
+    ids=["Python", "Gemma 4"],
+)
+def test_names_need_not_be_identifiers(text):
+    arguments = {"from": "a=(\nb", "a-b": "'c="}
+    assert read(text, 7, functions={"get-time": {}}) == ("", "", [arguments])
