@@ -7,6 +7,8 @@ import numpy as np
 import tiny_models
 from tiny_models import WINDOW
 
+from edgespec.backends.top import log_softmax
+
 _DELTA = {
     "num_hidden_layers": 4,
     "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
@@ -35,7 +37,7 @@ _GEMMA = {
     "final_logit_softcapping": 9.0,
     "vocab_size_per_layer_input": tiny_models.VOCABULARY,
 }
-_YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
 SETTINGS = {
     "qwen3.5": _DELTA | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
     "qwen3.5 uneven": _DELTA
@@ -73,7 +75,7 @@ SETTINGS = {
         "num_local_experts": 4,
         "num_experts_per_tok": 2,
         "sliding_window": WINDOW,
-        "rope_parameters": _YARN | {"rope_theta": 500.0, "truncate": False},
+        "rope_parameters": YARN | {"rope_theta": 500.0, "truncate": False},
     },
     "gemma4": _GEMMA
     | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
@@ -93,11 +95,20 @@ SETTINGS = {
     "ministral3": {
         "model_type": "ministral3",
         "head_dim": 32,
-        "rope_parameters": _YARN
+        "rope_parameters": YARN
         | {"rope_theta": 500.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4},
     },
 }
 NAMES = tuple(SETTINGS)
+TOKENS = (
+    np.random.default_rng(0).integers(3, 320, 200).tolist()
+)  # past every window, and three pages
+
+
+def divergence(expected, found) -> float:
+    """The mean KL over tokens."""
+    expected, found = log_softmax(expected), log_softmax(found)
+    return float((np.exp(expected) * (expected - found)).sum(axis=1).mean())
 
 
 def config_of(name, **overrides):
@@ -176,7 +187,7 @@ def add_mtp(folder, seed=3):
     return folder
 
 
-def write_assistant(folder, seed=4, **overrides) -> Path:
+def write_assistant(folder, seed=4, sliding_window=WINDOW) -> Path:
     import transformers
 
     text = {"hidden_size": 32, "num_hidden_layers": 3, "layer_types": [_SLIDING, _SLIDING, _FULL]}
@@ -185,9 +196,13 @@ def write_assistant(folder, seed=4, **overrides) -> Path:
         "hidden_size_per_layer_input": 0,
         "vocab_size_per_layer_input": 0,
     }
-    text = config_of("gemma4", use_double_wide_mlp=False, final_logit_softcapping=None, **text)
-    settings = {"backbone_hidden_size": 64, "num_centroids": 4, "centroid_intermediate_top_k": 4}
-    config = transformers.AutoConfig.for_model(
-        "gemma4_assistant", text_config=text, **settings | overrides
+    text = config_of(
+        "gemma4",
+        use_double_wide_mlp=False,
+        final_logit_softcapping=None,
+        sliding_window=sliding_window,
+        **text,
     )
+    settings = {"backbone_hidden_size": 64, "num_centroids": 4, "centroid_intermediate_top_k": 4}
+    config = transformers.AutoConfig.for_model("gemma4_assistant", text_config=text, **settings)
     return save(transformers.AutoModelForCausalLM.from_config(config), folder, seed)

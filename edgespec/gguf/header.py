@@ -3,9 +3,11 @@
 The gguf package's reader trusts every count, and takes seconds over a large vocabulary.
 """
 
+import json
 import math
 import re
 import struct
+from collections import UserDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -25,6 +27,7 @@ _MAX_DIMENSIONS = 4
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.ASCII | re.DOTALL | re.IGNORECASE)
+_MERGES = "tokenizer.ggml.merges"
 _SHARED_BY_PARTS = ("split.count", "split.tensors.count")
 # The types that the native backend runs, by number: a name, and a block's weights and bytes.
 # The gguf package knows the rest, but is slow to import.
@@ -165,6 +168,16 @@ def _rare_type(kind: int) -> tuple[str, int, int]:
     return next(known, (f"type {kind}", 1, 0))
 
 
+class _Metadata(UserDict[str, Any]):
+    """Holds the merges as JSON: as a list, Gemma 4's take 50 MB."""
+
+    def __getitem__(self, key: str) -> Any:
+        return json.loads(self.data[key]) if key == _MERGES else self.data[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.data[key] = json.dumps(value, ensure_ascii=False).encode() if key == _MERGES else value
+
+
 class _Reader:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file, self._size = path, file, path.stat().st_size
@@ -181,7 +194,7 @@ class _Reader:
                 f"{self._path} has GGUF version {version}; edgespec reads 2 and 3, little-endian"
             )
         tensor_count, key_count = self._count(_MAX_NAMES), self._count(_MAX_NAMES)
-        metadata: dict[str, Any] = {}
+        metadata = _Metadata()
         for _ in range(key_count):
             key = self._name(metadata, "the key")
             metadata[key] = self._value(self._number("I"))

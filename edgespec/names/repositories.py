@@ -74,6 +74,7 @@ def _gather(
         wanted = tags.choose(files, name.tag, str(HubName(name.repo, name.revision)))
         name = dataclasses.replace(name, tag=tags.tag_of(wanted[0], files))
         path = get(name, wanted[0])
+        wanted += tags.head_beside(wanted[0], files)
     else:
         return None
     paths = [get(name, file) for file in wanted]

@@ -64,6 +64,14 @@ def choose(files: Collection[str], tag: str | None, where: str) -> list[str]:
     return parts
 
 
+def head_beside(model: str, files: Collection[str]) -> list[str]:
+    """The model's own draft head, if its folder has one: of its quantisation, or else Q8_0."""
+    prefix = model.removesuffix(_base(model)) + "mtp-"
+    heads = [file for file in gguf_models(files) if file.startswith(prefix) and file != model]
+    liked = (_quantisation(model), "Q8_0")
+    return sorted(heads, key=lambda file: [_quantisation(file) != each for each in liked])[:1]
+
+
 def tag_of(file: str, files: Collection[str]) -> str:
     """Its quantisation if that picks it, or else its name."""
     tag = _quantisation(file)

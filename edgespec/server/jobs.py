@@ -81,10 +81,10 @@ def sampling_keywords(body: Body, model: Model, max_tokens: int | None = None) -
     return keywords
 
 
-def thinking_keywords(body: Body, effort: str | None = None) -> dict[str, Any]:
+def thinking_keywords(body: Body) -> dict[str, Any]:
     arguments, keywords = dict(field(body, "chat_template_kwargs", dict, {})), dict[str, Any]()
     reasoning = field(body, "reasoning", dict, {})
-    effort = field(body, "reasoning_effort", str, field(reasoning, "effort", str, effort))
+    effort = field(body, "reasoning_effort", str, field(reasoning, "effort", str))
     if effort is not None:
         keywords["thinking"] = effort not in ("none", "minimal")
         arguments.setdefault("reasoning_effort", effort if keywords["thinking"] else "low")

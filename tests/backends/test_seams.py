@@ -88,7 +88,7 @@ def test_packed_weights_can_be_mapped_by_any_number_of_threads(drafted_bundle, t
         np.empty((3, 320), np.float32),
     )
     batch = _native.Batch(mapped, three.pool, _native.kernel_sets()[-1])
-    batch.forward([(sequence, [5, 6, 7], [-1, 0, 1], found, None, None, [], None, None)])
+    batch.forward([(sequence, [5, 6, 7], [-1, 0, 1], found, None, None, [], None, None, 0, None)])
     assert np.array_equal(found, logits_of(one, [5, 6, 7]))
     with pytest.raises(ValueError, match="wrong size"):
         _native.Model(one.shape, one.model.packed[:-64])

@@ -72,6 +72,10 @@ def test_lessons_are_saved_and_never_ask_a_held_out_prompt(drafted_bundle, tiny_
     assert lessons.held_out == text.samples[:1] and text.samples[0].tokens not in asked
     assert asked[:7] == [each.tokens for each in text.samples[1:]]
     assert asked.count(open_checkpoint(tiny_source).codec.encode_prompt("Who?")) == 8
+    assert lessons.write(lambda: False, lambda count: ["\ud800", "Why?"])  # one is no text
+    assert open_checkpoint(tiny_source).codec.encode_prompt("Why?") in [
+        each.tokens[: each.start] for each in lessons.samples
+    ]
     assert not lessons.write(lambda: True, lambda count: [])
     assert Lessons(bundle, text, tmp_path / "lessons").samples == lessons.samples
 

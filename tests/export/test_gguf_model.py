@@ -67,7 +67,6 @@ def test_a_tied_head_is_stored_once_and_norms_stay_float32(tmp_path):
     [
         ("gemma2", {}, "attention_scale"),
         ("mistral", {}, "sliding window"),
-        ("qwen3", {}, "yarn"),
         ("qwen3", {"rope_scaling": None, "attention_bias": True}, "biases"),
         ("llama", {"hidden_act": "gelu_pytorch_tanh"}, "gelu"),
     ],

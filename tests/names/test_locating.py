@@ -32,6 +32,14 @@ def test_all_parts_arrive_once_and_open_offline(hub):
         locate("a/b:Q8_0")
 
 
+@pytest.mark.parametrize(("tag", "head"), [("Q4_K_M", "Q8_0"), ("F16", "F16")])
+def test_a_gguf_model_comes_with_one_of_its_own_draft_heads(hub, tag, head):
+    heads = [f"mtp-m-{kind}.gguf" for kind in ("BF16", "F16", "Q8_0")]
+    hub.publish("a/b", [*GGUFS, "m-F16.gguf", *heads])
+    names = sorted(path.name for path in locate(f"a/b:{tag}").parent.iterdir())
+    assert names == [f"m-{tag}.gguf", f"mtp-m-{head}.gguf"]
+
+
 def test_no_tag_is_q4_k_m_or_lists_the_tags(hub):
     hub.publish("a/b", GGUFS)
     hub.publish("a/c", ["m-f16.gguf", "m-q8_0.gguf"])

@@ -69,7 +69,7 @@ def test_dear_rows_are_tried_only_once_they_have_gone_unused(wide_every, trials)
 
 
 def budget_on(name):
-    backend = SimpleNamespace(name=name, row_counts=())
+    backend = SimpleNamespace(name=name, row_counts=(), expert_costs=())
     return DraftBudget(backend, relative_cost=0.1, agreement=0.7)
 
 

@@ -14,6 +14,7 @@ from edgespec.quant.search import Floats
 from edgespec.sources import AssistantHead, Source
 
 KINDS = ("gemma4_assistant", "gemma4_unified_assistant")
+PRECISION: Precision = "int8"
 
 
 def read_assistant(source: Name, config: Settings, target: Source) -> AssistantHead:
@@ -39,6 +40,6 @@ def read_assistant(source: Name, config: Settings, target: Source) -> AssistantH
         return parts[name].stored.read(rows.start, rows.stop - rows.start)
 
     shapes = {name: part.shape for name, part in parts.items()}
-    matrices: dict[str, Precision] = {n: "int8" for n, shape in shapes.items() if len(shape) == 2}
+    matrices = {name: PRECISION for name, shape in shapes.items() if len(shape) == 2}
     name = hub_id(source) or folder.resolve().name
     return AssistantHead.of(folder, rounded_as_read(name, a, shapes, matrices, read), target)

@@ -132,7 +132,7 @@ def test_a_file_may_go_while_its_model_runs(mixed, tmp_path):
 RARE = [
     ({"kinds": ["Q4_K", "Q2_K", "Q3_K"]}, "weights of Q2_K and Q3_K"),
     ({"metadata": {"tokenizer.ggml.pre": "falcon"}}, "by the rules 'falcon'"),
-    ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "rotary scaling 'yarn'"),
+    ({"metadata": {"llama.rope.scaling.type": "novel"}}, "rotary scaling 'novel'"),
     ({"metadata": {"llama.attention.clamp_kqv": 3.0}}, "setting 'llama.attention.clamp_kqv'"),
 ]
 
