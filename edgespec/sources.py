@@ -120,7 +120,9 @@ class Bundled:
 
     def grammar_factory(self) -> GrammarFactory:
         tokenizer = self.bundle.file(self.text.tokenizer)
-        return GrammarFactory(tokenizer, self.facts.vocabulary, self.codec.stop_tokens)
+        return GrammarFactory(
+            tokenizer, self.facts.vocabulary, self.codec.stop_tokens, self.codec.tokenizer
+        )
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,9 @@ class OptimumFolder:
     draft: None = None
 
     def grammar_factory(self) -> GrammarFactory:
-        return GrammarFactory(self.tokenizer_file, self.facts.vocabulary, self.codec.stop_tokens)
+        return GrammarFactory(
+            self.tokenizer_file, self.facts.vocabulary, self.codec.stop_tokens, self.codec.tokenizer
+        )
 
 
 @dataclass(frozen=True, eq=False)

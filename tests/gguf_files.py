@@ -49,7 +49,7 @@ def stored_as(weights, kind, random):
     return data.reshape(len(weights), -1)
 
 
-def rewrite(source, path, kinds=("F16",), metadata=None, part_tensors=0, change=None):
+def rewrite(source, path, kinds=("F16",), metadata=None, part_tensors=0, change=None, without=()):
     """The matrices take their types from `kinds` in turn. Returns the first part's path."""
     header, random, turn = read_header(source), np.random.default_rng(0), 0
     keys = {**header.metadata, **(metadata or {})}
@@ -58,6 +58,8 @@ def rewrite(source, path, kinds=("F16",), metadata=None, part_tensors=0, change=
         kind = gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind)
     for name, t in header.tensors.items():
+        if name.startswith(without):
+            continue
         stored = np.fromfile(source, np.uint8, t.nbytes, offset=t.offset)
         data, kind = stored.view({"F16": "<f2", "F32": "<f4"}[t.kind]).reshape(t.shape), t.kind
         if len(t.shape) == 2:

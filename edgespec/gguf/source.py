@@ -129,7 +129,9 @@ class GgufFile:
             return lltokenizer_from_vocab(self._tokenizer.vocabulary, **settings)
 
         tokenizer = vocabulary.tokenizer_file(self.header) if self.tensors else index
-        return GrammarFactory(tokenizer, self.facts.vocabulary, self.codec.stop_tokens)
+        return GrammarFactory(
+            tokenizer, self.facts.vocabulary, self.codec.stop_tokens, self.codec.tokenizer
+        )
 
     def try_once(self) -> None:
         if not self.trusted:

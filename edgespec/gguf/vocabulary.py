@@ -187,7 +187,7 @@ def _byte_level(header: GgufHeader) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _gemma4(header: GgufHeader) -> tuple[dict[str, Any], dict[str, Any]]:
     """SentencePiece's letters, but the file lists its merges, which never cross a line's end."""
-    parts = _marked_spaces(space_first=False) | {"pre_tokenizer": _isolated(r"\n+")}
+    parts = _marked_spaces(space_first=False) | {"pre_tokenizer": LINES}
     return parts, {"merges": _merges(header), "byte_fallback": True}
 
 
@@ -284,6 +284,7 @@ _UNICODE_CASE = _by_case(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{L
 _MARKED_WORDS = rf"{_SHORTENED}|{_LEAD}[\p{{L}}\p{{M}}]+"
 WORDS = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 _BYTES = WORDS | {"use_regex": False}
+LINES = _isolated(r"\n+")
 _DIGITS = {"type": "Digits", "individual_digits": True}
 
 # Each name stands for these steps of a tokenizer.json, and for whether a word that is a token

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError, UsageError
+from edgespec.text.contract import Tokenizer
 from edgespec.text.description import (
     Description,
     TokenizerFile,
@@ -26,6 +27,7 @@ Part = dict[str, Any]  # of a grammar, as llguidance takes it
 
 MAX_GRAMMAR_CHARACTERS = 1 << 17
 MAX_GRAMMAR_RULES, MAX_GRAMMAR_GROUPS = 1000, 1000  # llguidance walks them recursively
+_LENT_FROM = 100_000  # tokens
 _NEEDS = "a schema, a grammar or a forced or strict tool needs"
 # Where llguidance's words mean nothing to someone who only wrote a schema.
 _CAUSES = {
@@ -43,10 +45,14 @@ class GrammarFactory:
         tokenizer: TokenizerFile | Callable[..., Any],
         vocabulary: int,
         stop_tokens: Iterable[int],
+        loaded: Tokenizer | None = None,
     ) -> None:
-        """`tokenizer` is a tokenizer.json, or makes an LLTokenizer from that class's keywords."""
+        """`tokenizer` is a tokenizer.json, or makes an LLTokenizer from that class's keywords.
+
+        Where the vocabulary is large, llguidance borrows `loaded`: its own copy would take 200 MB.
+        """
         try:
-            from llguidance import LLTokenizer
+            from llguidance import LLTokenizer, TokenizerWrapper
         except ImportError as error:
             raise EdgespecError(
                 f"{_NEEDS} the serve extra: in edgespec's checkout, pip install '.[serve]'"
@@ -60,6 +66,10 @@ class GrammarFactory:
         try:
             if callable(tokenizer):
                 self._tokenizer = tokenizer(n_vocab=vocabulary, **settings)
+            elif loaded and loaded.size > _LENT_FROM:
+                lent = _Lent(loaded, vocabulary, min(self._stop_tokens))
+                self._tokenizer = LLTokenizer(TokenizerWrapper(lent), **settings)
+                lent.tokens.clear()
             else:
                 text, size = _with_size(read_description(tokenizer))
                 self._tokenizer = LLTokenizer(text, n_vocab=max(vocabulary, size), **settings)
@@ -82,6 +92,35 @@ class GrammarFactory:
         if matcher.is_error():
             raise UsageError(f"{name} is invalid or unsupported: {_cause(matcher)}")
         return Grammar(matcher, self._vocabulary, self._stop_tokens, name)
+
+
+class _Lent:
+    """What llguidance's TokenizerWrapper takes."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end: int) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, end
+        self.tokens = list(map(tokenizer.token_bytes, range(max(vocabulary, tokenizer.size))))
+        # As llguidance reads a tokenizer.json.
+        self._controls = frozenset(
+            id
+            for id, (text, special) in tokenizer.added.items()
+            if special or (text.startswith("<") and text.endswith(">"))
+        )
+        unspelt = [id for id, piece in enumerate(self.tokens) if not piece]
+        for id in unspelt:
+            self.tokens[id] = b"<[%d]>" % id
+        self.special_token_ids = [*self._controls, *unspelt]
+        self._bytes = {piece[0]: id for id, piece in enumerate(self.tokens) if len(piece) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Forced text must stay as it is, whatever the tokenizer would normalise."""
+        if not self._controls.isdisjoint(ids := self._tokenizer.encode(text.decode(), False)):
+            ids = self._tokenizer.encode_parts([text.decode()], self._controls)  # builds a twin
+        if b"".join(map(self._tokenizer.token_bytes, ids)) == text:
+            return ids
+        return [self._bytes[byte] for byte in text if byte in self._bytes]
 
 
 def _with_size(description: Description) -> tuple[str, int]:

@@ -6,6 +6,7 @@ import pytest
 import tiny_hybrids
 import torch
 import transformers
+from gguf_files import rewrite
 from safetensors.torch import load_file
 from scripted import make_speculation_cheap
 from tiny_models import FEW_PROMPTS, edit_json
@@ -97,6 +98,17 @@ def test_mtp_goes_through_export_and_computes_what_its_layers_do(qwen, kind, tmp
     with edgespec.load(
         edgespec.export_model(qwen, tmp_path / "out", format=kind, **FLOATS)
     ) as model:
+        check_proposals(model, lambda text, drafted: by_mtp(qwen, text, drafted), 0.01)
+
+
+def test_mtp_is_found_in_a_file_beside_the_model(qwen, checkpoint, tmp_path):
+    whole, bare = (
+        edgespec.export_model(source, tmp_path / name, format="gguf", **FLOATS) / "target.gguf"
+        for name, source in (("whole", qwen), ("bare", checkpoint("qwen3.5")))
+    )
+    layers = tuple(f"blk.{layer}." for layer in range(4))
+    rewrite(whole, bare.with_name("mtp-target.gguf"), without=layers)
+    with edgespec.load(bare) as model:
         check_proposals(model, lambda text, drafted: by_mtp(qwen, text, drafted), 0.01)
 
 

@@ -30,9 +30,11 @@ def path(request, tmp_path):
     return request.param(tmp_path)
 
 
-@pytest.fixture
-def factory(path):
-    return GrammarFactory(OpenFile(path), VOCABULARY, [END, BEGIN])
+@pytest.fixture(params=["its own tokenizer", "a lent one"])
+def factory(path, request, monkeypatch):
+    monkeypatch.setattr("edgespec.text.grammar._LENT_FROM", 0)
+    loaded = load_tokenizer(path) if request.param == "a lent one" else None
+    return GrammarFactory(OpenFile(path), VOCABULARY, [END, BEGIN], loaded)
 
 
 def random_answer(grammar, seed):

@@ -9,6 +9,7 @@ from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.gguf import keys as our_keys
 from edgespec.gguf.header import GgufHeader
 from edgespec.gguf.vocabulary import (
+    LINES,
     NEVER_STRIPPING,
     ORIGINALS,
     PRE_TOKENIZERS,
@@ -148,6 +149,8 @@ def _sentencepiece_adds_space(description: dict[str, Any]) -> bool | None:
                 marked, adds_space = True, step.get("prepend_scheme") != "never"
             case {"type": "Split", "pattern": {"String": " "}} if marked:
                 pass  # no space is left to split at
+            case _ if step == LINES and _GEMMA4_TURN in description["model"]["vocab"]:
+                pass  # as it is rebuilt from a GGUF file
             case _:
                 return None
     return adds_space if marked and description["model"].get("byte_fallback") else None

@@ -112,6 +112,12 @@ def gemma(tmp_path):
     return source, path, 'ab  ab\n\né<|turn> a<|"|>'
 
 
+def test_gemma_4s_file_can_be_written_again(gemma, tmp_path):
+    gguf_model.write_gguf(open_source(gemma[1]), again := tmp_path / "again.gguf")
+    for key in ("tokenizer.ggml.model", "tokenizer.ggml.merges"):
+        assert read_header(again).metadata[key] == read_header(gemma[1]).metadata[key]
+
+
 @pytest.mark.parametrize("has_library", [True, False])
 def test_gemma_4s_tokenizer_comes_back_from_its_file(gemma, monkeypatch, has_library):
     source, path, text = gemma
