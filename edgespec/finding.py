@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +48,7 @@ class Finder:
     progress: Progress
     effort: str | None = None
     adapter: Adapter | None = None
+    before_export: Callable[[Name, str], None] | None = None
 
     def source(self, name: Name) -> Source:
         kind, path = kind_of(name), gguf_path(name)
@@ -63,7 +65,9 @@ class Finder:
                 return self._adapted(file)
         if exported := self.exported([path or name], self.effort or ("quick" if path else None)):
             return exported
-        rounded = CachedExport([name], self.progress, "none", False, self.adapter)
+        rounded = CachedExport(
+            [name], self.progress, "none", False, self.adapter, self.before_export
+        )
         if not (bundle := rounded.existing_bundle()):
             bundle = rounded.bundle()
             if self.effort is None:
@@ -77,7 +81,9 @@ class Finder:
         The backend's engine is looked for first, or nothing could run the export.
         """
         backend = self.hardware.choose("checkpoint").backend
-        cached = CachedExport(names, self.progress, effort or "quick", adapter=self.adapter)
+        cached = CachedExport(
+            names, self.progress, effort or "quick", True, self.adapter, self.before_export
+        )
         cached.needs_graphs = backend == "onnx"
         if backend == "gguf":
             library()

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import ParamSpec, cast
@@ -19,14 +19,26 @@ from edgespec.draft_heads import is_draft_head, own_head, read_draft_head
 from edgespec.errors import UsageError
 from edgespec.export.hf.lora import Adapter
 from edgespec.export.recipe import EFFORTS
-from edgespec.finding import Finder, find_source
+from edgespec.finding import Finder
 from edgespec.gguf.source import GgufFile
 from edgespec.integrity import file_digest
+from edgespec.memory_limit import NEEDS_NATIVE, MemoryLimit
 from edgespec.names import locate
 from edgespec.names.drafts import is_auto, known_draft
-from edgespec.options import REQUIRED, a_path, check_options, one_of, option, whole
-from edgespec.progress import Progress, on_terminal, silent
+from edgespec.options import (
+    REQUIRED,
+    a_function,
+    a_path,
+    between,
+    check_integer,
+    check_options,
+    one_of,
+    option,
+    whole,
+)
+from edgespec.progress import Listener, Progress, in_steps, on_terminal, silent
 from edgespec.runtime.model import Model
+from edgespec.runtime.prompt_cache import MAX_CONVERSATIONS
 from edgespec.runtime.prompt_folder import PromptFolder
 from edgespec.sources import Bundled, Source
 
@@ -98,15 +110,43 @@ class Loading:
         whole(0),
         metavar="MB",
     )
+    max_memory: float | None = option(
+        None,
+        "The most bytes that Python and the model may take, such as 2e9. By default, the context "
+        "is then the longest that fits.",
+        between(1, 2**63),
+        metavar="BYTES",
+    )
+    progress: Listener | None = option(
+        None,
+        "Called with a stage's name, the steps done, and the steps in all.",
+        a_function,
+        absent=True,
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
 
     def open(self, progress: Progress = silent) -> Model:
-        hardware = Hardware(self.backend, self.provider, self.threads)
+        told = silent if self.progress is None else in_steps(self.progress)
+        progress = progress if self.progress is None else told
+        hardware = Hardware(self.backend, self.provider, self.threads, told)
         adapter = Adapter(self.lora) if self.lora else None
+        limit = MemoryLimit(self.max_memory) if self.max_memory else None
+        if limit and (
+            hardware.choose("checkpoint").backend != "native"
+            or self.draft_provider not in (None, "cpu")
+        ):
+            raise UsageError(NEEDS_NATIVE)
         name = locate(self.source, progress)
-        target, draft = self._sources(name, Finder(hardware, progress, self.effort, adapter))
+        finder = Finder(
+            hardware, progress, self.effort, adapter, limit.before_export if limit else None
+        )
+        target, draft = self._sources(name, finder)
+        context, sequences = self.context, MAX_CONVERSATIONS
+        if limit:
+            check_integer("context", context or 1, 1, target.facts.context)
+            context, sequences = limit.fit(target, draft, context, self.kv, bool(self.prompt_cache))
         memory = self.prompt_cache_memory
         bundles = [each.bundle for each in (target, draft) if isinstance(each, Bundled)]
         model = Model(
@@ -114,13 +154,14 @@ class Loading:
             hardware,
             draft=draft,
             draft_hardware=self._draft_hardware(hardware, not draft or draft.kind == target.kind),
-            context=self.context,
+            context=context,
             kv=self.kv,
             files=[file for bundle in bundles for file in bundle.held.values()],
             search=partial(_search, name, target, (self.kv, adapter and adapter.digest)),
             keep_tables=self.keep_tables,
             cache_budget=None if memory is None else memory << 20,
             folder=self._folder(target, hardware, adapter),
+            max_sequences=sequences,
         )
         if self.draft is not None and not model.target.batch_invariant:
             _log.warning(
@@ -174,9 +215,9 @@ class Loading:
         together = is_checkpoint and kind_of(name) == "checkpoint"
         if together and (pair := finder.exported([name, draft], self.effort)):
             return pair, None
-        return alone(), find_source(
-            draft, hardware if is_checkpoint else Hardware(), progress, self.effort or "none"
-        )
+        own = hardware if is_checkpoint else Hardware()
+        finder = replace(finder, hardware=own, effort=self.effort or "none", adapter=None)
+        return alone(), finder.source(draft)
 
     def _runs_heads(self, hardware: Hardware, target: Source) -> bool:
         is_native = hardware.choose_for(target).backend == "native"

@@ -119,6 +119,11 @@ def a_path(name: str, value: object) -> None:
         raise UsageError(f"{name} must be a path, not {value!r:.80}")
 
 
+def a_function(name: str, value: object) -> None:
+    if not callable(value):
+        raise UsageError(f"{name} must be a function, not {value!r:.80}")
+
+
 def of_type(kind: type, what: str) -> Check:
     def check(name: str, value: object) -> None:
         if not isinstance(value, kind):

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from edgespec.terminal import harmless, is_terminal
 
 Progress = Callable[[str, float], None]  # a stage's name, and the share of it that is done
+Listener = Callable[[str, int, int], object]  # a user's: a stage's name, steps done, steps in all
+
+_STEPS = 1000
 
 
 def silent(stage: str, share: float) -> None:
@@ -15,6 +18,13 @@ def silent(stage: str, share: float) -> None:
 
 def by_bytes(progress: Progress, stage: str) -> Callable[[int, int], None]:
     return lambda done, total: progress(stage, done / total)
+
+
+def in_steps(listener: Listener) -> Progress:
+    def tell(stage: str, share: float) -> None:
+        listener(stage, int(_STEPS * min(share, 1)), _STEPS)
+
+    return tell
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 NOTICE = "<!-- Written by tools/reference.py. Change the code, and run that. -->"
 MEMBERS = (
     *("generate", "generate_many", "stream", "agenerate", "astream", "tokenize", "detokenize"),
-    *("logits", "reset", "close", "name", "backend", "context", "stop_tokens"),
+    *("score", "logits", "reset", "close", "name", "backend", "context", "stop_tokens"),
 )
 
 

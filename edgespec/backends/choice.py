@@ -18,6 +18,7 @@ from edgespec.bundle.layout import with_cache
 from edgespec.bundle.reading import Tensors
 from edgespec.device import default_threads, starting_on_performance_cpus
 from edgespec.errors import EdgespecError, UsageError
+from edgespec.progress import Progress, by_bytes, silent
 from edgespec.sources import Bundled, OptimumFolder, Source
 
 if TYPE_CHECKING:
@@ -50,8 +51,14 @@ class Hardware:
     """What the user asked to run on. A target and its draft may share it, and so its threads."""
 
     def __init__(
-        self, backend: str = "auto", provider: str | None = None, threads: int | None = None
+        self,
+        backend: str = "auto",
+        provider: str | None = None,
+        threads: int | None = None,
+        progress: Progress = silent,
     ) -> None:
+        """`progress` hears of the loading of weights."""
+        self._progress = progress
         if backend == "native" and provider not in (None, "cpu"):
             raise UsageError(f"the native backend runs on the CPU, not on {provider!r}")
         self.backend, self.provider, self.threads = backend, provider, threads or default_threads()
@@ -92,6 +99,12 @@ class Hardware:
         if choice.backend == "native" and (tensors := source.tensors):
             model = with_cache(tensors.description, kv) if kv else tensors.description
             return self.open_native(dataclasses.replace(tensors, description=model), context)
+        self._progress(stage := f"Loading {source.facts.source}", 0)
+        backend = self._open_other(source, context, kv)
+        self._progress(stage, 1)
+        return backend
+
+    def _open_other(self, source: Source, context: int, kv: str | None) -> Backend:
         if isinstance(source, Bundled):
             model = with_cache(source.model, kv) if kv else source.model
             return self._open_onnx(Bundled(source.bundle, model), context, kv)
@@ -111,8 +124,9 @@ class Hardware:
         from edgespec.backends.native.backend import NativeBackend
 
         lender = cast("NativeBackend | None", target)
+        told = by_bytes(self._progress, f"Loading {tensors.description.source}")
         return NativeBackend(
-            tensors, pool=self._pool, kernels=kernels, context=context, target=lender
+            tensors, pool=self._pool, kernels=kernels, context=context, target=lender, progress=told
         )
 
     def _open_onnx(self, source: Bundled, context: int, kv: str | None) -> Backend:

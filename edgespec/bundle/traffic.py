@@ -57,7 +57,12 @@ def trimmed_rows(model: StoredModel) -> int:
 
 def weight_count(model: StoredModel) -> int:
     """The multiplications that a prompt's token takes, attention aside."""
-    return sum(_used(model, name, math.prod(model.tensors[name].shape)) for name in _body(model))
+    return sum(weights_met(model).values())
+
+
+def weights_met(model: StoredModel) -> dict[str, int]:
+    """By a token on its way to the head, in each tensor."""
+    return {name: _used(model, name, math.prod(model.tensors[name].shape)) for name in _body(model)}
 
 
 def _body(model: StoredModel) -> list[str]:

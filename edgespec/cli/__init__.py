@@ -10,6 +10,7 @@ import typer
 from edgespec.cli.bench import bench
 from edgespec.cli.chat import chat
 from edgespec.cli.doctor import doctor
+from edgespec.cli.estimate import estimate
 from edgespec.cli.eval import evaluate
 from edgespec.cli.export import export
 from edgespec.cli.flags import with_flags
@@ -30,6 +31,7 @@ app = typer.Typer(
 )
 for command in (run, chat, pull, export, bench, evaluate, inspect, doctor, serve):
     app.command("eval" if command is evaluate else None)(with_flags(command))
+app.command()(estimate)
 app.command("list")(list_models)
 app.command()(rm)
 

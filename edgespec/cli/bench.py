@@ -15,7 +15,7 @@ from edgespec.runtime.settings import Settings
 
 
 def bench(
-    loading: Annotated[Loading, *REMEMBERING, "lora"],
+    loading: Annotated[Loading, *REMEMBERING, "lora", "max_memory"],
     reporting: Reporting,
     against: Annotated[
         str,

@@ -2,15 +2,17 @@
 
 import dataclasses
 import json
+from pathlib import Path
 from typing import Annotated
 
 from rich.console import Console
-from typer import Option
+from typer import Argument, Option
 
 from edgespec.backends.onnx.agreement import describe
 from edgespec.bundle.reading import verified
 from edgespec.cli.flags import AsJson
 from edgespec.cli.terminal import progress_display
+from edgespec.errors import UsageError
 from edgespec.finding import find_bundle
 from edgespec.report.machine import OPTIONAL_PACKAGES, Machine, examine_machine
 from edgespec.report.provider_checks import ProviderCheck
@@ -19,6 +21,10 @@ from edgespec.report.render.wording import size
 
 
 def doctor(
+    file: Annotated[
+        Path | None,
+        Argument(metavar="FILE", help="With --json, write there: a profile for estimate --device."),
+    ] = None,
     as_json: AsJson = False,
     model: Annotated[
         str | None,
@@ -29,11 +35,17 @@ def doctor(
     ] = None,
 ) -> None:
     """Show this machine's kernels, threads and memory bandwidth, and try its providers."""
+    if file and not as_json:
+        raise UsageError(f"to write {file}, add --json")
     with progress_display() as progress:
         bundle = verified(find_bundle(model, progress)) if model else None
-        machine = examine_machine(bundle, provider or ())
+        machine = examine_machine(bundle, provider or (), with_speeds=as_json)
     if as_json:
-        print(json.dumps(dataclasses.asdict(machine), indent=2))
+        text = json.dumps(dataclasses.asdict(machine), indent=2)
+        if file:
+            file.write_text(text + "\n", "utf-8")
+        else:
+            print(text)
         return
     runtime = [("Version", machine.onnxruntime or "not installed")]
     if machine.onnxruntime:

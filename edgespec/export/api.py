@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,8 @@ from edgespec.bundle.kinds import Name
 from edgespec.bundle.manifest import Manifest
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.recipe import Recipe
-from edgespec.options import a_path, check_choice, true_or_false
-from edgespec.progress import Progress, on_terminal
-
-_STEPS = 1000
+from edgespec.options import a_function, a_path, check_choice, true_or_false
+from edgespec.progress import Listener, Progress, in_steps, on_terminal
 
 
 def export_model(
@@ -22,7 +19,7 @@ def export_model(
     *,
     format: str = "onnx",
     force: bool = False,
-    progress: Callable[[str, int, int], object] | None = None,
+    progress: Listener | None = None,
     **flags: Any,
 ) -> Path:
     """Do what `edgespec export` does, with its flags as keywords, and return the output's path.
@@ -35,6 +32,8 @@ def export_model(
     for name, path in (("source", source), ("output", output)):
         a_path(name, path)
     true_or_false("force", force)
+    if progress is not None:
+        a_function("progress", progress)
     if isinstance(flags.get("fixed_rows"), str | int):
         flags["fixed_rows"] = fields["fixed_rows"].metadata["flag"]["parse"](
             str(flags["fixed_rows"])
@@ -43,13 +42,8 @@ def export_model(
         a_path("calibration", flags["calibration"])
         flags["calibration"] = Path(flags["calibration"]).expanduser()
     recipe, folder = Recipe(source, **flags), Path(output).expanduser()
-
-    def told(stage: str, share: float) -> None:
-        if progress:
-            progress(stage, int(_STEPS * min(share, 1)), _STEPS)
-
     with on_terminal() as bars:
-        export_as(format, recipe, folder, force, told if progress else bars)
+        export_as(format, recipe, folder, force, bars if progress is None else in_steps(progress))
     return folder
 
 

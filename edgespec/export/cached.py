@@ -45,8 +45,13 @@ class CachedExport:
         effort: str = "quick",
         portable: bool = True,
         adapter: Adapter | None = None,
+        starting: Callable[[Name, str], None] | None = None,
     ) -> None:
-        """With no calibration, one that is not `portable` serves the native backend alone."""
+        """With no calibration, one that is not `portable` serves the native backend alone.
+
+        `starting` is given the name and the effort before any export, which it may refuse.
+        """
+        self._starting = starting
         self._sources, self._progress, self._effort = sources, progress, effort
         self._portable, self._adapter = portable or effort != "none", adapter
         self._checkpoints: list[Checkpoint] = []
@@ -87,6 +92,8 @@ class CachedExport:
     ) -> Opened:
         if not self._checkpoints and (found := self._existing(name, open_)):
             return found
+        if self._starting:
+            self._starting(self._sources[0], self._effort)
         prefix = self._prefix
         try:
             from edgespec.export.pipeline import open_source

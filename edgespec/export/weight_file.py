@@ -30,7 +30,7 @@ Progress = Callable[[int, int], None]  # bytes written, bytes in all
 Quantizer = Callable[[str, slice, NDArray[np.float32], Precision], grid.Quantized]
 
 SLAB_WEIGHTS = 1 << 22
-_MOST_THREADS, _SLABS_AHEAD = 4, 32  # each thread holds about 70 MB
+_MOST_THREADS, _SLABS_AHEAD = 4, 32
 
 
 class WeightSource(Protocol):
@@ -51,6 +51,11 @@ class WeightSource(Protocol):
 class BlockSource(Protocol):
     def read_blocks(self, name: str, rows: slice) -> NDArray[np.uint8]:
         """Of a matrix that is stored as MXFP4."""
+
+
+def rounding_bytes() -> int:
+    """The memory of a process that writes weights, its tokenizer aside."""
+    return (130 + 70 * min(default_threads(), _MOST_THREADS)) * 10**6
 
 
 def round_to_nearest(

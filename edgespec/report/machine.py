@@ -14,6 +14,8 @@ from edgespec.device import cpu_name, default_threads
 from edgespec.errors import EdgespecError
 from edgespec.gguf.llama_library import describe_build
 from edgespec.report.bandwidth import memory_bandwidth
+from edgespec.report.estimate.profile import VERSION, known_memory
+from edgespec.report.estimate.speeds import Speeds, measure_speeds
 from edgespec.report.provider_checks import ProviderCheck, check_providers
 
 OPTIONAL_PACKAGES = {  # and what each is for
@@ -50,9 +52,14 @@ class Machine:
     problems: list[str]
     provider_checks: dict[str, ProviderCheck]  # of all but the CPU
     llama_cpp: str | None  # its version, and what it was built for
+    memory: int | None = None  # bytes
+    speeds: Speeds | None = None  # of the native kernels
+    version: int = VERSION
 
 
-def examine_machine(bundle: Bundle | None = None, asked: Sequence[str] = ()) -> Machine:
+def examine_machine(
+    bundle: Bundle | None = None, asked: Sequence[str] = (), with_speeds: bool = False
+) -> Machine:
     """Whatever is missing or broken is listed among the problems, and never raised.
 
     The providers in `asked`, or else all that are installed, are tried on the bundle.
@@ -60,7 +67,7 @@ def examine_machine(bundle: Bundle | None = None, asked: Sequence[str] = ()) -> 
     threads, kernel_sets = default_threads(), extension.kernel_sets()
     not_native = extension.why_not_native()
     problems = [not_native] if not_native else []
-    kernels = version = bandwidth = None
+    kernels = version = bandwidth = speeds = None
     providers: list[str] = []
     try:
         kernels = extension.chosen_kernels() if kernel_sets else None
@@ -74,6 +81,7 @@ def examine_machine(bundle: Bundle | None = None, asked: Sequence[str] = ()) -> 
         problems.append(str(error))
     try:
         bandwidth = memory_bandwidth(threads)
+        speeds = measure_speeds(threads) if with_speeds and kernels and not not_native else None
     except EdgespecError as error:
         problems.append(str(error))
     checks: dict[str, ProviderCheck] = {}
@@ -110,6 +118,8 @@ def examine_machine(bundle: Bundle | None = None, asked: Sequence[str] = ()) -> 
         problems=problems,
         provider_checks=checks,
         llama_cpp=llama_cpp,
+        memory=known_memory(),
+        speeds=speeds,
     )
 
 

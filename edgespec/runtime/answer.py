@@ -80,6 +80,8 @@ class Answer:
         self._prefill: deque[Sequence[int]] = deque()
         self._cached_tokens = self._kv_bytes = self._draft_passes = self._drafted = 0
         self._prefill_seconds = self._decode_seconds = 0.0
+        self._prefilled = 0  # of the prompt
+        self._told: dict[str, int] = {}  # to `progress`, by stage
         self._depths: list[tuple[int, int]] = []  # by round: deepest drafted, deepest accepted
 
     @property
@@ -97,6 +99,18 @@ class Answer:
     @property
     def least_rows(self) -> int:
         return len(self._prefill[0]) if self._prefill else 1
+
+    def tell_progress(self) -> None:
+        """For its caller's thread, so that a listener can hold up or fail no other answer."""
+        if (listener := self._settings.progress) is None:
+            return
+        size, written = len(self.prompt), sum(len(chunk.tokens) for chunk in self.chunks)
+        stages = [("Reading the prompt", self._prefilled, size)]
+        stages += [("Writing the answer", written, self._end - size)] if written else []
+        for stage, done, total in stages:
+            if done > self._told.get(stage, -1):
+                self._told[stage] = done
+                listener(stage, done, total)
 
     def is_over(self) -> bool:
         """Its caller may ask this while another thread takes a step."""
@@ -191,6 +205,7 @@ class Answer:
     ) -> Chunk | None:
         part = self._prefill.popleft()
         sequence.commit(range(len(part)), part)
+        self._prefilled = min(len(sequence.tokens), len(self.prompt))
         if len(sequence.tokens) == len(self.prompt):
             sequence.end_prompt()
             self._on_prompt(sequence, self._known)

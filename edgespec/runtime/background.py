@@ -11,7 +11,7 @@ from edgespec.runtime.answer import Answer, Caller
 from edgespec.runtime.results import Chunk
 from edgespec.runtime.scheduler import Scheduler
 
-_Inbox = asyncio.Queue[Chunk | Exception]
+_Inbox = asyncio.Queue[Chunk | Exception | None]  # None is a step of the prefill
 
 
 class Background:
@@ -30,9 +30,11 @@ class Background:
             while True:
                 if isinstance(news := await inbox.get(), Exception):
                     raise news
-                yield news
-                if news.result:
-                    return
+                answer.tell_progress()
+                if news:
+                    yield news
+                    if news.result:
+                        return
         finally:
             answer.caller.has_left = True
 
@@ -51,6 +53,8 @@ class Background:
         with self._lock:
             for answer in list(self._waiting):
                 is_over = answer.is_over()
+                if answer.is_prefilling:
+                    self._tell(answer, None)
                 for chunk in answer.chunks[answer.read :]:
                     answer.read += 1
                     self._tell(answer, chunk)
@@ -61,7 +65,7 @@ class Background:
             self._is_running = bool(self._waiting)
             return list(self._waiting)
 
-    def _tell(self, answer: Answer, news: Chunk | Exception) -> None:
+    def _tell(self, answer: Answer, news: Chunk | Exception | None) -> None:
         loop, inbox = self._waiting[answer]
         try:
             loop.call_soon_threadsafe(inbox.put_nowait, news)

@@ -18,6 +18,7 @@ from collections.abc import (
     Sequence,
     Sized,
 )
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +29,7 @@ from edgespec.bundle.manifest import EarlyExit
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.integrity import OpenFile
 from edgespec.options import check_integer, taking
+from edgespec.progress import Listener
 from edgespec.runtime.answer import Answer, Caller
 from edgespec.runtime.background import Background
 from edgespec.runtime.early_exit import (
@@ -38,10 +40,12 @@ from edgespec.runtime.early_exit import (
     describe_loss,
     parse_early_exit,
 )
+from edgespec.runtime.prompt_cache import MAX_CONVERSATIONS
 from edgespec.runtime.prompt_folder import PromptFolder
 from edgespec.runtime.request import Requests
 from edgespec.runtime.results import Chunk, Result
 from edgespec.runtime.scheduler import Scheduler
+from edgespec.runtime.scoring import score
 from edgespec.runtime.settings import Settings
 from edgespec.runtime.speculate.common import drafting_tables
 from edgespec.runtime.speculate.drafters.choosing import model_drafter
@@ -72,6 +76,7 @@ class Model:
         keep_tables: str | os.PathLike[str] | None = None,
         cache_budget: int | None = None,
         folder: PromptFolder | None = None,
+        max_sequences: int = MAX_CONVERSATIONS,
     ) -> None:
         """`draft` takes the place of the source's own. `files` are closed with the model.
 
@@ -104,7 +109,7 @@ class Model:
             self.speculation = Speculation(self.target, tables, drafter, self.depths, kept=kept)
             controls, free = self.codec.control_tokens, closing.pop_all().close
             self.scheduler = Scheduler(
-                self.target, self.speculation, controls, free, cache_budget, folder
+                self.target, self.speculation, controls, free, cache_budget, folder, max_sequences
             )
         self.warned_of: set[EarlyExitSetting] = set()
         self.requests, self._background = Requests(source), Background(self.scheduler)
@@ -155,7 +160,7 @@ class Model:
         """The answer to each prompt, in order. On `native` they share passes."""
         if not isinstance(prompts, Iterable) or isinstance(prompts, str | bytes | Mapping):
             raise UsageError("prompts must be a list of prompts")
-        return self._complete(prompts, settings)
+        return self._complete(prompts, replace(settings, progress=None), settings.progress)
 
     @taking(Settings)
     def stream(self, prompt: Prompt, settings: Settings) -> Generator[Chunk, None, None]:
@@ -173,6 +178,24 @@ class Model:
         """`stream`, for asyncio. Closing it, or cancelling its task, ends the answer."""
         return self._achunks(prompt, settings)
 
+    def score(
+        self,
+        prompt: Prompt,
+        continuations: Iterable[str | Sequence[int]],
+        raw: bool = False,
+        thinking: bool | None = None,
+    ) -> list[float]:
+        """The log-probability that the answer begins with each. The prompt is read once."""
+        self._check_open()
+        tokens = self.requests.encode(prompt, Settings(raw=raw, thinking=thinking), self.context)
+        each = self.requests.continuations(continuations, raw, self.context - len(tokens))
+
+        def run() -> list[float]:
+            with self.scheduler.lending(tokens) as sequence:
+                return score(sequence, tokens, each)
+
+        return self.scheduler.between_answers(run) if any(each) else [0.0] * len(each)
+
     def logits(
         self,
         token_ids: Iterable[int],
@@ -189,16 +212,15 @@ class Model:
         schedule = self._schedule(early_exit, prompt_length, warn=False)
 
         def run() -> Logits:
-            self.scheduler.idle_sequence()  # which makes a place
-            (sequence := self.scheduler.prompts.take([], [])).rewind([], schedule)
             logits = np.empty((len(tokens), self.source.facts.vocabulary), np.float32)
-            for end in (prompt_length, len(tokens)):
-                while (start := len(sequence.tokens)) < end:
-                    part = tokens[start : min(start + self.target.prompt_rows, end)]
-                    logits[start : start + len(part)] = sequence.append(part, len(part))
-                sequence.end_prompt()
-            sequence.prompt_length = 0  # it is no conversation, so the next prompt may take it
-            self.scheduler.prompts.keep(sequence)
+            with self.scheduler.lending([]) as sequence:
+                sequence.rewind([], schedule)
+                for end in (prompt_length, len(tokens)):
+                    while (start := len(sequence.tokens)) < end:
+                        part = tokens[start : min(start + self.target.prompt_rows, end)]
+                        logits[start : start + len(part)] = sequence.append(part, len(part))
+                    sequence.end_prompt()
+                sequence.prompt_length = 0  # it is no conversation, so the next prompt may take it
             return logits
 
         return self.scheduler.between_answers(run)
@@ -259,12 +281,17 @@ class Model:
             async for chunk in chunks:
                 yield chunk
 
-    def _complete(self, prompts: Iterable[Prompt], settings: Settings) -> list[Result]:
+    def _complete(
+        self, prompts: Iterable[Prompt], settings: Settings, counter: Listener | None = None
+    ) -> list[Result]:
         answers = self._answers(caller := Caller(lead=math.inf), prompts, settings)
         unbegun, running = iter(answers), list[Answer]()
+        done = 0
         try:
             while True:
-                running = [answer for answer in running if not answer.result]
+                before, running = len(running), [each for each in running if not each.result]
+                if counter is not None and (ended := before - len(running)):
+                    counter("Answering", done := done + ended, len(answers))
                 running += itertools.islice(unbegun, self.scheduler.places - len(running))
                 if not running:
                     return [answer.result for answer in answers if answer.result]
@@ -288,6 +315,8 @@ class Model:
             raise error
         self._check_open()
         self.scheduler.advance(caller, answers)
+        for answer in answers:
+            answer.tell_progress()
 
     def _schedule(self, early_exit: object, prompt_length: int, *, warn: bool) -> Schedule | None:
         if (setting := parse_early_exit(early_exit)) is None:

@@ -21,8 +21,10 @@ class PromptCache:
         new_sequence: Callable[[], CachedSequence],
         budget: int | None = None,
         folder: PromptFolder | None = None,
+        most: int = MAX_CONVERSATIONS,
     ) -> None:
-        """The budget, in bytes, is for the caches of all `backends`, live answers' included."""
+        """The budget, in bytes, and the `most` sequences both count those of live answers."""
+        self._most = most
         self._backends, self._new_sequence, self.folder = backends, new_sequence, folder
         usual = min(_MOST_BYTES, _SHARE_OF_MEMORY * memory_bytes())
         self.budget = usual if budget is None else budget
@@ -36,13 +38,22 @@ class PromptCache:
 
     def take(self, prompt: Sequence[int], live: Sequence[CachedSequence]) -> CachedSequence:
         """A sequence that has as much of the prompt as any, for the caller to rewind."""
+        room = self._most - len(live) - 1
+        reused = max((each.reusable_length(prompt) for each in (*self._idle, *live)), default=0)
+        least = reused + _WORTH_READING
+        if self.folder and len(prompt) > least:
+            restored = self._new_sequence()
+            if blocks := self.folder.find(restored, prompt[:-1], least):
+                self._keep_latest(room)
+                if self.folder.restore(restored, prompt[:-1], blocks) >= least:
+                    return restored
+        sequence = self._from_memory(prompt, live)
+        self._keep_latest(room)
+        return sequence
+
+    def _from_memory(self, prompt: Sequence[int], live: Sequence[CachedSequence]) -> CachedSequence:
         known = [*self._idle[::-1], *live]
         best = max(known, key=lambda each: each.reusable_length(prompt), default=None)
-        reused = best.reusable_length(prompt) if best else 0
-        if self.folder and len(prompt) > reused + _WORTH_READING:
-            restored = self._new_sequence()
-            if self.folder.restore(restored, prompt[:-1], reused + _WORTH_READING):
-                return restored
         if not self._can_fork:
             return self._idle.pop() if self._idle else self._new_sequence()
         if best is None:
@@ -62,7 +73,7 @@ class PromptCache:
 
     def keep(self, sequence: CachedSequence) -> None:
         self._idle.append(sequence)
-        del self._idle[: -MAX_CONVERSATIONS if self._can_fork else -1]
+        self._keep_latest(self._most if self._can_fork else 1)
         self.make_room(spared=1)
 
     def make_room(self, spared: int = 0) -> None:
@@ -71,6 +82,9 @@ class PromptCache:
 
     def clear(self) -> None:
         self._idle.clear()
+
+    def _keep_latest(self, count: int) -> None:
+        del self._idle[: max(len(self._idle) - count, 0)]
 
     def _held_bytes(self) -> int:
         return sum(backend.cache_bytes for backend in self._backends)

@@ -65,18 +65,20 @@ class PromptFolder:
         if not os.access(self._path, os.W_OK):
             raise UsageError(f"cannot keep a prompt cache in {path}, which is read-only")
 
-    def restore(self, empty: CachedSequence, tokens: Sequence[int], least: int) -> bool:
-        """Fill the sequence with the longest opening that is stored, if it reaches `least`."""
+    def find(self, empty: CachedSequence, tokens: Sequence[int], least: int) -> list[_Block]:
+        """The longest opening that is stored, if it reaches `least`."""
         found = (self._up_to_a_state if empty.backend.is_recurrent else self._longest)(tokens)
-        if not found or shared_length([t for b in found for t in b.tokens], tokens) < least:
-            return False
+        return found if shared_length([t for b in found for t in b.tokens], tokens) >= least else []
+
+    def restore(self, empty: CachedSequence, tokens: Sequence[int], found: list[_Block]) -> int:
+        """Fill the sequence with what was found, and return the length that it reaches."""
         cache, stored = cast(SavedCache, empty.cache), list[int]()
         for block in found:
             if not self._load(block, cache):
                 break
             stored += block.tokens
         empty.resume(stored[: shared_length(stored, tokens)])
-        return len(empty.tokens) >= least
+        return len(empty.tokens)
 
     def save(self, sequence: CachedSequence, known: int) -> None:
         """At a prompt's end. What lies past `known` had to be run, so its files were of no use."""

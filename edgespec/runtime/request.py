@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -73,6 +73,40 @@ class Requests:
             continues=settings.continue_final_message,
             must_call=settings.tool_choice != "auto",
         )
+
+    def continuations(self, given: object, raw: bool, room: int) -> list[list[int]]:
+        """Each is text or ids, of at most `room` tokens."""
+        if not isinstance(given, Iterable) or isinstance(given, str | bytes | Mapping):
+            raise UsageError("continuations must be a list of strings, or of lists of token ids")
+        encoded = []
+        for each in given:
+            tokens = self._following(each, raw, room) if isinstance(each, str) else each
+            is_empty = isinstance(tokens, Sized) and not len(tokens)
+            encoded.append([] if is_empty else self.checked_tokens(tokens, None, "continuations"))
+            if len(encoded[-1]) > room:
+                raise UsageError(
+                    f"a continuation has {len(encoded[-1]):,} tokens, and the context has room "
+                    f"for {room:,} after the prompt"
+                )
+        return encoded
+
+    def _following(self, text: str, raw: bool, room: int) -> list[int]:
+        """Without the space that some tokenizers put at the start of a text."""
+        codec, tokenizer = self._codec, self._codec.tokenizer
+        codec.check_size(text, max(room, 1))
+
+        def encode(part: str) -> list[int]:
+            ids = tokenizer.encode(part, False)
+            is_plain = raw or codec.control_tokens.isdisjoint(ids)
+            return ids if is_plain else tokenizer.encode_parts([part], codec.control_tokens)
+
+        def spells_it(ids: list[int]) -> bool:
+            return b"".join(map(tokenizer.token_bytes, ids)) == text.encode()
+
+        if spells_it(alone := encode(text)):
+            return alone
+        later = encode(f"\n{text}")[len(encode("\n")) :]
+        return later if spells_it(later) else alone
 
     def checked_tokens(
         self, token_ids: object, context: int | None, what: str = "token ids"

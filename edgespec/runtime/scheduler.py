@@ -7,14 +7,14 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import partial
 from typing import TypeVar
 
 from edgespec.backends.contract import Backend
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.answer import Answer, Caller
-from edgespec.runtime.prompt_cache import PromptCache
+from edgespec.runtime.prompt_cache import MAX_CONVERSATIONS, PromptCache
 from edgespec.runtime.prompt_folder import PromptFolder
 from edgespec.runtime.sequence import CachedSequence
 from edgespec.runtime.speculate.costs import PassTime
@@ -35,15 +35,16 @@ class Scheduler:
         free: Callable[[], None],
         cache_budget: int | None = None,
         folder: PromptFolder | None = None,
+        max_sequences: int = MAX_CONVERSATIONS,
     ) -> None:
         """`free` is called once, when it has been closed and no step is running."""
         self._target, self._speculation = target, speculation
         backends = [target, *([speculation.draft.backend] if speculation.draft else [])]
-        self.places = min(backend.max_sequences for backend in backends)
+        self.places = min(max_sequences, *(backend.max_sequences for backend in backends))
         self._answers: dict[Answer, None] = {}  # in order of arrival; live if it has a sequence
         taps = speculation.draft.taps if speculation.draft else ()
         new_sequence = partial(CachedSequence, target, control_tokens, taps)
-        self.prompts = PromptCache(backends, new_sequence, cache_budget, folder)
+        self.prompts = PromptCache(backends, new_sequence, cache_budget, folder, max_sequences)
         # Taken only by `with`, which Ctrl-C cannot leave half done. A thread that finds itself
         # through the gate and `_busy` held is in a signal handler.
         self._gate, self._busy = threading.RLock(), threading.Lock()
@@ -110,10 +111,17 @@ class Scheduler:
 
     def idle_sequence(self) -> CachedSequence:
         """For work between answers. The next one finds what that leaves in its cache."""
-        self._retire()
-        if len(live := self._live()) == self.places:
-            self._evict(min(live, key=lambda answer: answer.caller.asked_at))
+        self._make_place()
         return self.prompts.latest()
+
+    @contextlib.contextmanager
+    def lending(self, prompt: Sequence[int]) -> Iterator[CachedSequence]:
+        """For work between answers: a sequence that has as much of the prompt as any."""
+        self._make_place()
+        sequence = self.prompts.take(prompt, self._live_sequences())
+        yield sequence
+        sequence.is_restored = True
+        self.prompts.keep(sequence)
 
     def forget(self) -> None:
         """Answers that are under way run their tokens again, once their callers ask."""
@@ -174,6 +182,14 @@ class Scheduler:
     def _live(self) -> list[Answer]:
         return [answer for answer in list(self._answers) if answer.sequence]
 
+    def _live_sequences(self) -> list[CachedSequence]:
+        return [each.sequence for each in self._live() if each.sequence]
+
+    def _make_place(self) -> None:
+        self._retire()
+        if len(live := self._live()) == self.places:
+            self._evict(min(live, key=lambda answer: answer.caller.asked_at))
+
     def _retire(self) -> None:
         for answer in list(self._answers):
             if answer.is_over():
@@ -197,5 +213,5 @@ class Scheduler:
                 if not (oldest := next(unread, None)):
                     continue
                 self._evict(oldest)
-            others = [each.sequence for each in self._live() if each.sequence]
-            return answer.enter(self.prompts.take(answer.prompt, others), self.prompts.on_prompt)
+            sequence = self.prompts.take(answer.prompt, self._live_sequences())
+            return answer.enter(sequence, self.prompts.on_prompt)

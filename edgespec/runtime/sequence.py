@@ -21,7 +21,7 @@ from edgespec.backends.contract import (
 from edgespec.runtime.early_exit import Schedule
 
 KEPT_STATES = 256
-_MAX_CHECKPOINTS = 64
+MAX_CHECKPOINTS = 64
 # Of a prefill pass, the last, to which a recurrent model can go back. Each costs memory.
 OPEN_TOKENS = 16
 _HEADER_TOKENS = 8  # after a control token, such as a role's name, which an edit leaves as it is
@@ -188,7 +188,7 @@ class CachedSequence:
         if kept and all(cache.reachable(n) == n for n in range(kept[-1][0], cache.length, 16)):
             earliest = kept.pop()[0]  # the new one serves for that too
         kept.append((earliest, cache))
-        while len(kept) > _MAX_CHECKPOINTS or (
+        while len(kept) > MAX_CHECKPOINTS or (
             sum(a.bytes_beyond(b) for (_, a), (_, b) in pairwise(kept))
             > self.backend.checkpoint_bytes
         ):

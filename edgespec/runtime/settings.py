@@ -8,6 +8,7 @@ from typing import Any
 
 from edgespec.errors import UsageError
 from edgespec.options import (
+    a_function,
     between,
     check_number,
     check_options,
@@ -17,6 +18,7 @@ from edgespec.options import (
     true_or_false,
     whole,
 )
+from edgespec.progress import Listener
 from edgespec.runtime.early_exit import EarlyExitSetting, parse_early_exit
 
 DRAFTERS = ("draft", "suffix", "recycle", "self")
@@ -104,6 +106,9 @@ class Settings:
     )
     cancel: threading.Event | None = option(
         None, "A threading.Event that ends the work, in mid-prompt too.", absent=True
+    )
+    progress: Listener | None = option(
+        None, "Called with a stage's name, the tokens done, and the most.", a_function, absent=True
     )
 
     def __post_init__(self) -> None:

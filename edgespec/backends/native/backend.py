@@ -1,6 +1,6 @@
 """Runs any source's tensors through our own kernels. Results do not depend on batching."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
@@ -9,17 +9,15 @@ from numpy.typing import NDArray
 import edgespec._native as _native
 from edgespec.backends.contract import Logits, Segment
 from edgespec.backends.native.shape import key_biases, native_shape
-from edgespec.bundle.architecture import Experts
-from edgespec.bundle.layout import LAYER_EMBEDDING, MTP, TRIMMED_HEAD
+from edgespec.backends.native.sizes import checkpoint_bytes, loaded_tensors, prompt_rows
+from edgespec.bundle.layout import LAYER_EMBEDDING
 from edgespec.bundle.manifest import StoredModel, Tensor
 from edgespec.bundle.reading import Tensors
 from edgespec.bundle.traffic import pass_bytes, routed_bytes
 from edgespec.errors import EdgespecError
 
 _PANEL_ROWS = 32
-_ROWS_AN_EXPERT, _MOST_PROMPT_ROWS = 32, 512
 _SLAB_BYTES = 2 << 20  # read and packed at a time, so that the weights are in memory only once
-_CHECKPOINT_SHARE, _LEAST_CHECKPOINT_BYTES = 0.25, 64 << 20  # of the weights
 
 
 class NativeBackend:
@@ -38,6 +36,7 @@ class NativeBackend:
         kernels: str,
         context: int,
         target: "NativeBackend | None" = None,
+        progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
         """A draft head may borrow its target's cache or head."""
         self.context, self.pool, self.pages = context, pool, _native.PagePool()
@@ -49,12 +48,14 @@ class NativeBackend:
             self.model = (
                 _native.Model(self.shape, target.model) if target else _native.Model(self.shape)
             )
-            for name, tensor in stored.tensors.items():
+            loaded = loaded_tensors(stored)
+            done, total = 0, sum(tensor.nbytes for tensor in loaded.values())
+            for name, tensor in loaded.items():
                 if name in small:
                     self.model.set_vector(name, small[name])
-                # `trim_head` copies the whole head's rows, and a table is read a row at a time.
-                elif name not in (TRIMMED_HEAD, LAYER_EMBEDDING) and not name.startswith(MTP):
+                else:
                     self._load(name, tensor)
+                progress(done := done + tensor.nbytes, total)
         except ValueError as error:
             raise EdgespecError(f"cannot run {stored.source}: {error}") from error
         except MemoryError as error:
@@ -62,12 +63,7 @@ class NativeBackend:
         self._batch = _native.Batch(self.model, pool, kernels)
         a = stored.architecture
         self.is_recurrent, self.expert_costs = a.is_recurrent, _expert_costs(stored)
-        self.prompt_rows = _prompt_rows(a.experts)
-        forgets = a.is_recurrent or any(
-            m.window or 4 in stored.kv_bits[i] for i, m in a.cached.items()
-        )
-        allowed = max(int(_CHECKPOINT_SHARE * self.model.packed.size), _LEAST_CHECKPOINT_BYTES)
-        self.checkpoint_bytes = allowed if forgets and not stored.zipcache else 0
+        self.prompt_rows, self.checkpoint_bytes = prompt_rows(a), checkpoint_bytes(stored)
 
     @property
     def cache_bytes(self) -> int:
@@ -156,12 +152,6 @@ class NativeBackend:
 
 def _halves(scales: NDArray[np.float16] | None) -> NDArray[np.uint16]:
     return np.empty(0, np.uint16) if scales is None else scales.ravel().view(np.uint16)
-
-
-def _prompt_rows(experts: Experts | None) -> int:
-    """Enough to hide the weights' reading. More would keep other answers waiting."""
-    sparsity = experts.count // experts.used if experts else 1
-    return min(max(_ROWS_AN_EXPERT * sparsity, 64), _MOST_PROMPT_ROWS)
 
 
 def _expert_costs(stored: StoredModel) -> list[float]:

@@ -14,9 +14,9 @@ from edgespec.runtime.speculate.drafters.contract import CANDIDATES, Drafter, Ve
 from edgespec.sources import Source
 from edgespec.text.spelling import Pieces
 
-_MAX_ADDED_ROWS = 4096
+MAX_ADDED_ROWS = 4096
 _SMALL_MODEL_OVERHEAD = 1.25  # its attention and its many short stages weigh more
-_UNCALIBRATED_HEAD_SHARE, _AMPLE_ROWS = 0.4, 32768
+_UNCALIBRATED_HEAD_SHARE, AMPLE_ROWS = 0.4, 32768
 
 
 class ModelDrafter(Drafter):
@@ -37,7 +37,7 @@ class ModelDrafter(Drafter):
         if (rows := facts.trimmed_rows) > len(self.ranking):
             raise EdgespecError(f"{target.location} is damaged: its trimmed head has unranked rows")
         if self.can_trim and not (is_own and target.tables):
-            rows = min(int(_UNCALIBRATED_HEAD_SHARE * len(self.ranking)), _AMPLE_ROWS)
+            rows = min(int(_UNCALIBRATED_HEAD_SHARE * len(self.ranking)), AMPLE_ROWS)
         share = max(
             facts.pass_bytes(rows) / target.facts.pass_bytes(),
             facts.body_weights / target.facts.body_weights,
@@ -78,7 +78,7 @@ class ModelDrafter(Drafter):
         return [[head[column] for column in row] for row in columns] if head else columns, logprobs
 
     def _renew_head(self, history: Sequence[int], *, is_stale: bool = False) -> None:
-        if is_stale or self.head_rows > self.base_rows + _MAX_ADDED_ROWS:
+        if is_stale or self.head_rows > self.base_rows + MAX_ADDED_ROWS:
             self._in_head.difference_update(self._head[self.base_rows :])
             del self._head[self.base_rows :]
             self._extend_head([])

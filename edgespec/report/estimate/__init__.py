@@ -1,0 +1,1 @@
+"""Forecasts a model's speed and memory on a device, without loading its weights."""
