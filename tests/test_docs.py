@@ -26,6 +26,7 @@ GUIDES = [
     "docs/llama-cpp.md",
     "docs/early-exit.md",
     "docs/measure.md",
+    "docs/memory.md",
 ]
 
 

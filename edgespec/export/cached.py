@@ -100,7 +100,10 @@ class CachedExport:
             from edgespec.export.resuming import exclusive
 
             adapters = [self._adapter, None]
-            self._checkpoints = self._checkpoints or list(map(open_source, self._sources, adapters))
+            self._checkpoints = self._checkpoints or [
+                open_source(*each, self._progress)
+                for each in zip(self._sources, adapters, strict=False)
+            ]
             versions = map(_version, self._sources, self._checkpoints)
             folder = shelf(name) / self._name(versions)
             with exclusive(f"{name}-{prefix}"), blaming_the_cache():

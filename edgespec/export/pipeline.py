@@ -107,7 +107,7 @@ class Export:
     @classmethod
     def opening(cls, recipe: Recipe, progress: Progress) -> "Export":
         adapter = Adapter(recipe.lora) if recipe.lora else None
-        target = open_source(locate(recipe.target, progress), adapter)
+        target = open_source(locate(recipe.target, progress), adapter, progress)
         name = recipe.draft
         if is_auto(name):
             body = (each for each in target.tensor_names if each.startswith("layers."))
@@ -120,7 +120,7 @@ class Export:
                 f"{name} is a draft head, which no export holds: give it as the draft when you "
                 "run the exported model"
             )
-        draft = open_source(name) if name else None
+        draft = open_source(name, None, progress) if name else None
         return cls(recipe, target, draft, progress)
 
     def fill(self, folder: Path, *, early_exit: bool = True, keeps_answers: bool = False) -> Bundle:
@@ -278,12 +278,14 @@ def _check_output(bundle: Bundle, model: StoredModel, text: Calibration) -> None
         )
 
 
-def open_source(source: Name, adapter: Adapter | None = None) -> Checkpoint:
+def open_source(
+    source: Name, adapter: Adapter | None = None, progress: Progress = silent
+) -> Checkpoint:
     """A GGUF file, a checkpoint folder or a Hugging Face id."""
     if path := gguf_path(source):
         from edgespec.gguf.convert.checkpoint import open_gguf_checkpoint
 
         checkpoint = open_gguf_checkpoint(path)
     else:
-        checkpoint = open_checkpoint(source)
+        checkpoint = open_checkpoint(source, progress)
     return checkpoint.adapted(adapter) if adapter else checkpoint

@@ -25,6 +25,7 @@ from edgespec.export.hf.settings import Settings, read_json
 from edgespec.export.hf.views import FloatRows
 from edgespec.export.weight_file import round_to_nearest
 from edgespec.integrity import file_digest
+from edgespec.progress import Progress, silent
 from edgespec.quant.grid import Quantized
 from edgespec.text.codec import TextCodec
 from edgespec.text.description import TokenizerFile
@@ -132,9 +133,9 @@ class Checkpoint:
         return round_to_nearest(name, rows, weights, precision)
 
 
-def open_checkpoint(source: Name) -> Checkpoint:
+def open_checkpoint(source: Name, progress: Progress = silent) -> Checkpoint:
     """Check a checkpoint folder or hub model, downloading it if need be. Weights stay on disk."""
-    name, folder, listing = _locate(source)
+    name, folder, listing = _locate(source, progress)
     check_listing(listing, folder)
     whole_config = Settings(read_json(folder / "config.json"), str(folder / "config.json"))
     family, config = decoder_settings(whole_config)
@@ -164,11 +165,11 @@ def open_checkpoint(source: Name) -> Checkpoint:
     return checkpoint
 
 
-def _locate(source: Name) -> tuple[str, Path, list[str]]:
+def _locate(source: Name, progress: Progress) -> tuple[str, Path, list[str]]:
     """The model's name, its folder, and the files there."""
     name = hub_id(source)
     try:
-        folder = hub.download(source) if name else Path(source).expanduser()
+        folder = hub.download(source, progress) if name else Path(source).expanduser()
         if source and folder.is_dir():
             return name or folder.resolve().name, folder, sorted(p.name for p in folder.iterdir())
         if source and folder.exists():

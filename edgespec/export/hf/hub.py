@@ -20,6 +20,7 @@ from edgespec.export.hf.shards import shard_names
 from edgespec.export.hf.tokens import TOOL_TEMPLATE
 from edgespec.names import hub
 from edgespec.names.downloads import note_use
+from edgespec.progress import Progress, silent
 
 _SMALL_FILES = (
     "generation_config.json",
@@ -50,7 +51,7 @@ def config(source: Name) -> Path:
     return hub.fetch(model, "config.json")
 
 
-def download(source: Name, *, is_head: bool = False) -> Path:
+def download(source: Name, progress: Progress = silent, *, is_head: bool = False) -> Path:
     """The model's folder in the hub's cache. With no network, the copy that is already there."""
     model, listing = _listing(source, hub.LISTING_SECONDS)
     if listing.error:
@@ -69,10 +70,10 @@ def download(source: Name, *, is_head: bool = False) -> Path:
         if shards := names.intersection(weights) - {SINGLE_NAME}:
             raise two_models_refusal(hub_id, min(shards), True)
         weights = [SINGLE_NAME]
-    for name in (
-        sorted(name for name in names if name in _SMALL_FILES or is_licence(name)) + weights
-    ):
+    for name in sorted(name for name in names if name in _SMALL_FILES or is_licence(name)):
         fetch(name)
+    for name in weights:
+        fetch(name, progress)
     return config.parent
 
 
