@@ -1,6 +1,7 @@
 """Tells the files that an export wrote from a user's own, which --force must never remove."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -8,23 +9,36 @@ from pathlib import Path, PurePosixPath
 from edgespec.bundle.manifest import MANIFEST_NAME
 from edgespec.bundle.reading import read_manifest
 from edgespec.errors import EdgespecError
+from edgespec.files import read_text
 from edgespec.gguf import keys
 from edgespec.gguf.header import read_header
 from edgespec.integrity import file_digest
 
+CARD_NAME = "README.md"
+_CARD_SEAL = b"<!-- edgespec-card %s -->\n"
+_MAX_CARD_BYTES = 1 << 16
 _WEIGHTS = ".data"  # nobody edits these, so a change that does not add to one is damage
 
 
 def is_licence(name: str) -> bool:
     """With the model card, which is often alone in stating the licence."""
     starts = ("LICENSE", "LICENCE", "NOTICE", "USE_POLICY")
-    return name == "README.md" or ("/" not in name and name.upper().startswith(starts))
+    return name == CARD_NAME or ("/" not in name and name.upper().startswith(starts))
+
+
+def sealed_card(text: str) -> bytes:
+    """A card ends with its own hash, which tells an edited one. Loading never reads it."""
+    return _sealed(text.encode())
+
+
+def _sealed(body: bytes) -> bytes:
+    return body + _CARD_SEAL % hashlib.sha256(body).hexdigest().encode()
 
 
 def foreign_files(folder: Path) -> Iterator[str]:
     """The names of all in the folder that no export wrote, or that was edited since."""
     written: set[str] = set()
-    for listed in (_of_bundle, _of_gguf):
+    for listed in (_of_bundle, _of_gguf, _of_card):
         with contextlib.suppress(EdgespecError, OSError):
             written |= listed(folder)
     parents = {str(parent) for name in written for parent in PurePosixPath(name).parents}
@@ -61,6 +75,14 @@ def _of_gguf(folder: Path) -> set[str]:
     licences = (path for role in ("target", "draft") for path in folder.glob(f"licences/{role}/*"))
     written |= {p.relative_to(folder).as_posix() for p in licences if is_licence(p.name)}
     return written | {target.get(keys.TABLES, str, "")}
+
+
+def _of_card(folder: Path) -> set[str]:
+    if not (path := folder / CARD_NAME).is_file():
+        return set()
+    with path.open("rb") as file:  # git on Windows changes line ends, which is no edit
+        card = read_text(file, CARD_NAME, _MAX_CARD_BYTES).encode(errors="replace")
+    return {CARD_NAME} if card == _sealed(card[: -len(_sealed(b""))]) else set()
 
 
 def _has_digest(path: Path, sha256: str) -> bool:

@@ -6,7 +6,7 @@ import importlib.util
 import math
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -55,24 +55,38 @@ _CHECKED_ROWS = 4096
 _CONVERSION_SAMPLES = 3
 
 
+@contextlib.contextmanager
+def _naming_missing_packages() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise EdgespecError(f"exporting needs the package {error.name}") from error
+
+
+@_naming_missing_packages()
 def export_bundle(
     recipe: Recipe, destination: Path, *, force: bool = False, progress: Progress = silent
 ) -> Bundle:
     """The bundle appears whole or not at all. Run again, an interrupted export resumes."""
+    from edgespec.export.card import write_card
+
     _check_apart(recipe, destination)
     with staged_folder(destination, force) as folder:
         if recipe.lora_drop and (reason := why_not_native()):
             raise EdgespecError(
                 f"--lora-drop fits its adapters on the native backend, but {reason}"
             )
-        Export.opening(recipe, progress).fill(folder)
+        export = Export.opening(recipe, progress)
+        write_card(folder, recipe, export.fill(folder).manifest, export.target, export.draft)
     return open_bundle(destination)
 
 
+@_naming_missing_packages()
 def export_gguf(
     recipe: Recipe, destination: Path, *, force: bool = False, progress: Progress = silent
 ) -> Manifest:
     """As `export_bundle`. Returns the manifest of the bundle that the files were made from."""
+    from edgespec.export.card import write_card
     from edgespec.gguf.convert.model import check_writable, write_gguf_folder
 
     recipe.check_for_gguf()
@@ -84,6 +98,7 @@ def export_gguf(
         (scratch / "bundle").mkdir()
         bundle = export.fill(scratch / "bundle", early_exit=False)
         write_gguf_folder(bundle, export.target, export.draft, recipe.kv, folder, progress)
+        write_card(folder, recipe, bundle.manifest, export.target, export.draft)
     return bundle.manifest
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from edgespec.cache import blaming_the_cache, remove_unused, shelf
@@ -22,6 +21,8 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def exclusive(name: str) -> Iterator[None]:
     """Waits for any other process that is working under this name."""
+    from filelock import FileLock  # a frozen program lacks it
+
     with contextlib.ExitStack() as holding:
         with blaming_the_cache():
             holding.enter_context(FileLock(shelf("locks") / f"{name}.lock"))

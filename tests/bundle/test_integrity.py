@@ -44,14 +44,15 @@ def check_every_flip_is_refused(folder, paths, flips):
 
 
 def test_a_flipped_bit_in_any_file_of_a_bundle_is_refused(folder):
-    check_every_flip_is_refused(folder, [p for p in folder.rglob("*") if p.is_file()], 2)
+    paths = [p for p in folder.rglob("*") if p.is_file() and p != folder / "README.md"]
+    check_every_flip_is_refused(folder, paths, 2)
     check_every_flip_is_refused(folder, [folder / "edgespec.json"], 40)
 
 
 def test_a_flipped_bit_in_any_file_of_a_gguf_export_is_refused(tiny_source, tmp_path):
     pytest.importorskip("llama_cpp")
     export_gguf(quick_recipe(tiny_source, tiny_source, trim_vocab=200), tmp_path / "out")
-    paths = [path for path in (tmp_path / "out").iterdir() if path.is_file()]
+    paths = [path for path in (tmp_path / "out").iterdir() if path.suffix in (".gguf", ".bin")]
     assert len(paths) == 4
     check_every_flip_is_refused(tmp_path / "out", paths, 5)
 
