@@ -48,7 +48,10 @@ def kind_of(source: Name) -> Kind:
     if gguf_path(source):
         return "gguf"
     with contextlib.suppress(*_UNUSABLE):
-        folder = _path(source)
+        if ((folder := _path(source)) / "genai_config.json").exists():
+            raise UsageError(
+                f"{source} is a folder for onnxruntime-genai: give its checkpoint, or a bundle"
+            )
         if any(folder.glob("*.onnx")) and not any(folder.glob("*.safetensors")):
             return "optimum"
     return "checkpoint"

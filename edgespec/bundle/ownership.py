@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -15,8 +16,10 @@ from edgespec.gguf.header import read_header
 from edgespec.integrity import file_digest
 
 CARD_NAME = "README.md"
+LIST_NAME = "edgespec-export.json"
 _CARD_SEAL = b"<!-- edgespec-card %s -->\n"
 _MAX_CARD_BYTES = 1 << 16
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _WEIGHTS = ".data"  # nobody edits these, so a change that does not add to one is damage
 
 
@@ -35,10 +38,18 @@ def _sealed(body: bytes) -> bytes:
     return body + _CARD_SEAL % hashlib.sha256(body).hexdigest().encode()
 
 
+def list_written(folder: Path) -> None:
+    """For a format that has no place of its own for its files' hashes."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    names = {path.relative_to(folder).as_posix(): path for path in paths}
+    files = {name: file_digest(path) for name, path in names.items() if not name.startswith(".")}
+    (folder / LIST_NAME).write_text(json.dumps({"version": 1, "files": files}, indent=1), "utf-8")
+
+
 def foreign_files(folder: Path) -> Iterator[str]:
     """The names of all in the folder that no export wrote, or that was edited since."""
     written: set[str] = set()
-    for listed in (_of_bundle, _of_gguf, _of_card):
+    for listed in (_of_bundle, _of_gguf, _of_card, _of_list):
         with contextlib.suppress(EdgespecError, OSError):
             written |= listed(folder)
     parents = {str(parent) for name in written for parent in PurePosixPath(name).parents}
@@ -83,6 +94,14 @@ def _of_card(folder: Path) -> set[str]:
     with path.open("rb") as file:  # git on Windows changes line ends, which is no edit
         card = read_text(file, CARD_NAME, _MAX_CARD_BYTES).encode(errors="replace")
     return {CARD_NAME} if card == _sealed(card[: -len(_sealed(b""))]) else set()
+
+
+def _of_list(folder: Path) -> set[str]:
+    with (folder / LIST_NAME).open("rb") as file, contextlib.suppress(*_MALFORMED):
+        listed = json.loads(read_text(file, LIST_NAME, 1 << 20))
+        files = listed["files"] if listed["version"] == 1 else {}
+        return {LIST_NAME, *(n for n, sha256 in files.items() if _has_digest(folder / n, sha256))}
+    return set()
 
 
 def _has_digest(path: Path, sha256: str) -> bool:

@@ -13,7 +13,7 @@ from edgespec.export.recipe import Recipe
 def export(
     recipe: Recipe,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle to write.")],
-    file_format: Annotated[str, Option("--format", help="onnx or gguf.")] = "onnx",
+    file_format: Annotated[str, Option("--format", help="onnx, gguf or genai.")] = "onnx",
     force: Annotated[bool, Option("--force", help="Replace an earlier export.")] = False,
 ) -> None:
     """Turn a checkpoint, and a draft if there is one, into a bundle."""

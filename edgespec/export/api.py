@@ -48,11 +48,12 @@ def export_model(
 
 
 def export_as(kind: str, recipe: Recipe, output: Path, force: bool, progress: Progress) -> Manifest:
-    check_choice("--format", kind, ("onnx", "gguf"))
+    check_choice("--format", kind, ("onnx", "gguf", "genai"))
     try:
-        from edgespec.export.pipeline import export_bundle, export_gguf
+        from edgespec.export.pipeline import export_bundle, export_genai, export_gguf
     except ImportError as error:
         raise EdgespecError(f"exporting needs the package {error.name}") from error
-    if kind == "gguf":
-        return export_gguf(recipe, output, force=force, progress=progress)
+    if kind != "onnx":
+        export = export_gguf if kind == "gguf" else export_genai
+        return export(recipe, output, force=force, progress=progress)
     return export_bundle(recipe, output, force=force, progress=progress).manifest

@@ -102,6 +102,24 @@ def export_gguf(
     return bundle.manifest
 
 
+@_naming_missing_packages()
+def export_genai(
+    recipe: Recipe, destination: Path, *, force: bool = False, progress: Progress = silent
+) -> Manifest:
+    """As `export_gguf`, for onnxruntime-genai."""
+    from edgespec.export.genai import check_writable, write_genai_folder
+
+    recipe.check_for_genai()
+    _check_apart(recipe, destination)
+    with staged_folder(destination, force) as folder, workspace(folder) as scratch:
+        export = Export.opening(recipe, progress)
+        check_writable(export.target)
+        (scratch / "bundle").mkdir()
+        bundle = export.fill(scratch / "bundle", early_exit=False)
+        write_genai_folder(bundle, export.target, folder)
+    return bundle.manifest
+
+
 class Export:
     def __init__(
         self, recipe: Recipe, target: Checkpoint, draft: Checkpoint | None, progress: Progress

@@ -114,6 +114,12 @@ class Recipe:
         for flag in (flag for flag, value in asked.items() if value):
             raise UsageError(f"{flag} needs --format onnx: llama.cpp cannot use it")
 
+    def check_for_genai(self) -> None:
+        asked = {"--draft": self.draft, "--lora-drop": self.lora_drop, "--kv": self.kv}
+        for flag, value in (asked | {"--fixed-rows": self.fixed_rows}).items():
+            if value:
+                raise UsageError(f"{flag} needs --format onnx: a genai folder cannot hold it")
+
     def fixed_kinds(self, model_context: int) -> list[str]:
         context = min(self.fixed_context or _FIXED_CONTEXT, model_context)
         capacity = context + graph_names.FIXED_SPARE_SLOTS

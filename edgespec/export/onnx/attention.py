@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from edgespec.bundle.architecture import Attention
+from edgespec.bundle.architecture import Architecture, Attention
 from edgespec.export.onnx.builder import GraphBuilder
 from edgespec.export.onnx.operators import Angles, Fused, Operators
 from edgespec.quant.search import Floats
@@ -24,6 +24,15 @@ class View:
     normalizes_values: bool
     # Each layer leaves its rows' keys and values here. One that shares them caches its own copy.
     rows: dict[str, tuple[ir.Value, ir.Value]]
+
+
+def query_factors(graph: GraphBuilder, a: Architecture, positions: ir.Value) -> ir.Value | None:
+    if not a.query_growth:
+        return None
+    periods = graph.to_float(graph.op("Div", positions, graph.integers(a.query_period)))
+    growth = graph.op("Log", graph.op("Add", periods, graph.floats(1)))
+    factors = graph.op("Add", graph.scale(growth, a.query_growth), graph.floats(1))
+    return graph.reshape(factors, 1, -1, 1)
 
 
 def attention(

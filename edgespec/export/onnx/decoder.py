@@ -8,7 +8,7 @@ import onnx_ir as ir
 from edgespec.bundle import graph_names as names
 from edgespec.bundle.layout import has_separable_key_bias, head_name
 from edgespec.bundle.manifest import Adapters, StoredModel
-from edgespec.export.onnx.attention import View, attention
+from edgespec.export.onnx.attention import View, attention, query_factors
 from edgespec.export.onnx.builder import GraphBuilder
 from edgespec.export.onnx.dense import dense, layer_end, layer_inputs
 from edgespec.export.onnx.operators import Angles, Fused, Operators, Plain, soft_cap
@@ -47,12 +47,7 @@ class Decoder:
         self._angles = {rope: self._ops.angles(positions, rope) for rope in a.rotaries}
         self._slot_angles = self._declare_slot_angles() if self._packed else {}
         self._rows: dict[str, tuple[ir.Value, ir.Value]] = {}
-        self._query_factors = None
-        if a.query_growth:
-            periods = graph.to_float(graph.op("Div", positions, graph.integers(a.query_period)))
-            growth = graph.op("Log", graph.op("Add", periods, graph.floats(1)))
-            factors = graph.op("Add", graph.scale(growth, a.query_growth), graph.floats(1))
-            self._query_factors = graph.reshape(factors, 1, -1, 1)
+        self._query_factors = query_factors(graph, a, positions)
 
     def build(self) -> bytes:
         graph, a = self._graph, self._architecture

@@ -8,7 +8,7 @@ from edgespec.bundle import graph_names as names
 from edgespec.bundle.manifest import EarlyExit, StoredModel
 from edgespec.quant.search import Floats
 
-_FUSED_HEAD_MULTIPLE = 8  # GroupQueryAttention refuses other head sizes
+FUSED_HEAD_MULTIPLE = 8  # GroupQueryAttention refuses other head sizes
 
 
 def write_graphs(
@@ -29,9 +29,7 @@ def write_graphs(
     if model.architecture.attention_softcap and "layers.0.k_bias" in model.tensors:
         cache_peaks = None  # the operator would cap the scores before the bias's share is added
     fused = [names.FUSED] if cache_peaks is None else [names.FUSED, names.PACKED]
-    if any(
-        mixer.head_dim % _FUSED_HEAD_MULTIPLE for mixer in model.architecture.attention.values()
-    ):
+    if any(mixer.head_dim % FUSED_HEAD_MULTIPLE for mixer in model.architecture.attention.values()):
         fused = []
     gated = [names.gated(kind) for kind in fused if early_exit]
     kinds = (*fused, *gated, names.PLAIN, names.RESIDENT, *fixed_kinds)
