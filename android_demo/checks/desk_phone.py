@@ -1,4 +1,4 @@
-"""A phone for the bridge, over a plain folder. As a script, prints a bundle's first tokens."""
+"""A phone for the bridge, over a plain folder or file. As a script, prints its first tokens."""
 
 import os
 import platform
@@ -20,6 +20,7 @@ class DeskPhone:
     picked: Path
     memory: int = 1 << 40
     chat: list[str] = field(default_factory=list)
+    thought: list[str] = field(default_factory=list)
     speed: str = ""
     status: str = ""
 
@@ -29,6 +30,12 @@ class DeskPhone:
     def openPicked(self, name: str) -> int:
         path = self.picked / name
         return os.open(path, os.O_RDONLY) if path.is_file() else -1
+
+    def openPickedFile(self) -> int:
+        return self.openPicked("")
+
+    def appendThought(self, text: str) -> None:
+        self.thought.append(text)
 
     def appendChat(self, text: str) -> None:
         self.chat.append(text)
@@ -46,17 +53,17 @@ def imitate_android() -> None:
     sys.executable = "/system/bin/app_process64"
 
 
-def main(bundle: Path) -> None:
+def main(picked: Path) -> None:
     imitate_android()
     from edgespec_app.bridge import Bridge
 
     from edgespec.backends.native.extension import chosen_kernels
 
     print(f"{platform.machine()}, {chosen_kernels()} kernels", file=sys.stderr)
-    phone = DeskPhone(bundle)
+    phone = DeskPhone(picked)
     with tempfile.TemporaryDirectory() as home:
         bridge = Bridge(home, phone, _TOKENS)
-        if not bridge.import_bundle():
+        if not (bridge.import_gguf() if picked.is_file() else bridge.import_bundle()):
             sys.exit(phone.status)
         for speculate in (True, False):
             bridge.new_chat()

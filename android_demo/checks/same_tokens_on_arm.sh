@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Usage: same_tokens_on_arm.sh BUNDLE [WORK_FOLDER]
+# Usage: same_tokens_on_arm.sh MODEL [WORK_FOLDER]
 # The bridge answers here, and then in an aarch64 Python under qemu-user. The tokens must agree.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-bundle=${1:?usage: same_tokens_on_arm.sh BUNDLE [WORK_FOLDER]}
+model=${1:?usage: same_tokens_on_arm.sh MODEL [WORK_FOLDER]}
 work=$(realpath -m "${2:-$here/../build/arm}")
 root=$work/debian/root
 # shellcheck source=android_demo/checks/debian.sh
@@ -21,8 +21,8 @@ ln -sfn "$root/usr/include/aarch64-linux-gnu/python3.11" "$work/headers/aarch64-
   -DPYTHON_HEADERS="$root/usr/include/python3.11;$work/headers"
 
 app=$here/../app/src/main/python
-PYTHONPATH=$app:$here/../.. python3 "$here/desk_phone.py" "$bundle" | tee "$work/here.txt"
+PYTHONPATH=$app:$here/../.. python3 "$here/desk_phone.py" "$model" | tee "$work/here.txt"
 PYTHONPATH=$app:$work/python:$work/wheels qemu-aarch64 -cpu "${QEMU_CPU:-cortex-a76}" -L "$root" \
-  "$root/usr/bin/python3.11" -s "$here/desk_phone.py" "$bundle" | tee "$work/arm.txt"
+  "$root/usr/bin/python3.11" -s "$here/desk_phone.py" "$model" | tee "$work/arm.txt"
 diff "$work/here.txt" "$work/arm.txt"
 echo "The tokens are the same."

@@ -162,10 +162,13 @@ def _read_part(path: Path) -> GgufHeader:
 
 
 def _rare_type(kind: int) -> tuple[str, int, int]:
-    from gguf import GGML_QUANT_SIZES
-
+    unknown = f"type {kind}", 1, 0
+    try:
+        from gguf import GGML_QUANT_SIZES
+    except ImportError:  # on Android, or in a frozen program
+        return unknown
     known = ((each.name, *sizes) for each, sizes in GGML_QUANT_SIZES.items() if each == kind)
-    return next(known, (f"type {kind}", 1, 0))
+    return next(known, unknown)
 
 
 class _Metadata(UserDict[str, Any]):

@@ -6,10 +6,13 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from assistants import speak, write_assistant
+from gguf_files import rewrite, wide_file
 from tiny_models import write_bundle, write_tiny_checkpoint
 
 import edgespec
@@ -33,8 +36,24 @@ def expected(original):
         return model.generate("Hello é🙂", max_tokens=TOKENS, speculate="off")
 
 
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """Made here, since the app's tests cannot import the gguf package."""
+    folder = tmp_path_factory.mktemp("files")
+    wide = wide_file(folder / "wide", max_position_embeddings=2048)
+    good = rewrite(wide, folder / "good.gguf", ("Q4_K", "Q8_0"))
+    (folder / "cut.gguf").write_bytes(good.read_bytes()[:-1000])
+    (folder / "photo.gguf").write_bytes(b"JFIF")
+    rewrite(wide, folder / "rare.gguf", ("TQ2_0",))
+    rewrite(wide, folder / "split.gguf", part_tensors=16)
+    write_bundle(write_assistant(folder / "assistant"), folder / "thinker")
+    with edgespec.load(good) as model:
+        answer = model.generate("Hello", max_tokens=TOKENS)
+    return SimpleNamespace(folder=folder, good=good, answer=answer)
+
+
 @pytest.fixture
-def app(original, expected, tmp_path, monkeypatch):
+def app(original, expected, files, tmp_path, monkeypatch):
     for folder in (MAIN / "python", CHECKS):
         monkeypatch.syspath_prepend(folder)
     from desk_phone import ABSENT_ON_ANDROID, DeskPhone
@@ -96,7 +115,7 @@ def test_stop_ends_an_import_and_leaves_nothing(app, monkeypatch):
 def test_buttons_say_what_is_missing(app):
     for press in (app.bridge.start, app.bridge.compare, app.bridge.write_report):
         assert not press()
-        assert app.phone.status == "Import a bundle to begin."
+        assert app.phone.status == "Import a bundle or a GGUF file to begin."
     app.bridge.import_bundle()
     assert not app.bridge.compare()
     assert app.phone.status == "Ask something first."
@@ -135,6 +154,65 @@ def test_a_damaged_bundle_gets_a_message_and_the_old_one_stays(app, expected, da
     assert [path.name for path in app.home.iterdir()] == ["bundle"]
     assert app.bridge.send("Hello é🙂", True)
     assert "".join(app.phone.chat) == expected.text
+
+
+def test_a_gguf_file_takes_a_bundles_place(app, files, expected):
+    bundle, app.phone.picked = app.phone.picked, files.good
+    assert app.bridge.import_gguf() and app.bridge.send("Hello", True), app.phone.status
+    assert app.bridge.conversation.last.tokens == files.answer.tokens
+    assert app.bridge.compare() and "the same tokens" in app.phone.status
+    assert app.bridge.write_report(1, 4), app.phone.status
+    app.phone.memory = files.good.stat().st_size - 1
+    assert not app.bridge.import_gguf() and app.phone.status.startswith("That model needs")
+    assert not app.bridge.start() and "of memory" in app.phone.status
+    app.phone.picked, app.phone.memory = bundle, 10**10
+    assert app.bridge.import_bundle() and app.bridge.send("Hello é🙂", True)
+    assert app.bridge.conversation.last.tokens == expected.tokens
+
+
+def test_a_gguf_file_may_come_through_a_pipe(app, files, monkeypatch):
+    reading, writing = os.pipe()
+
+    def download():
+        with os.fdopen(writing, "wb") as pipe:
+            pipe.write(files.good.read_bytes())
+
+    threading.Thread(target=download, daemon=True).start()
+    monkeypatch.setattr(app.phone, "openPickedFile", lambda: reading)
+    assert app.bridge.import_gguf(), app.phone.status
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("cut", "truncated"),
+        ("photo", "not a GGUF file"),
+        ("rare", "no llama.cpp"),
+        ("split-00001-of-00002", "one of 2 parts"),
+        ("absent", "cannot be opened"),
+    ],
+)
+def test_an_unusable_gguf_file_gets_a_message_and_the_old_model_stays(app, files, name, message):
+    app.bridge.import_bundle()
+    app.phone.picked = files.folder / f"{name}.gguf"
+    assert not app.bridge.import_gguf()
+    assert message in app.phone.status and "Unexpected" not in app.phone.status
+    assert [path.name for path in app.home.iterdir()] == ["bundle"]
+    assert app.bridge.send("Hello", True)
+
+
+def test_a_thought_is_shown_apart_and_is_not_sent_back(app, files, monkeypatch):
+    app.phone.picked = files.folder / "thinker"
+    app.bridge.import_bundle()
+    with edgespec.load(app.phone.picked) as model:
+        replies = iter(["<think>Hmm</think>Yes", "No", "<think>" + "z" * 99])
+        prompts = speak(monkeypatch, model, lambda _: next(replies))
+    assert app.bridge.send("Well?", True, True)
+    assert ("".join(app.phone.thought), "".join(app.phone.chat)) == ("Hmm", "Yes")
+    assert app.bridge.send("And?", True, False)
+    assert "Yes" in prompts[1] and "Hmm" not in prompts[1] and prompts[1].endswith("</think>")
+    assert app.bridge.send("Why?", True, True)
+    assert "</think>" in app.bridge.conversation.last.text  # closed while an answer has room
 
 
 def test_too_large_a_bundle_is_refused_before_it_is_copied(app, monkeypatch):

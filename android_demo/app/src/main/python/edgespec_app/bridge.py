@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import edgespec
-from edgespec import EdgespecError, Model
-from edgespec.bundle.reading import open_bundle
+from edgespec import Chunk, EdgespecError, Model
+from edgespec.progress import Progress
 from edgespec_app.conversation import Conversation
-from edgespec_app.footprint import check_room, context_of, needed_bytes
-from edgespec_app.importing import copy_picked
+from edgespec_app.footprint import check_room, of_folder
+from edgespec_app.importing import copy_bundle, copy_gguf
 from edgespec_app.phone import Phone, Stopped
 from edgespec_app.reporting import report_page
 
@@ -36,10 +36,13 @@ class Bridge:
         return self._attempt(lambda: f"{self._loaded().name} is ready.")
 
     def import_bundle(self) -> bool:
-        return self._attempt(self._import_bundle)
+        return self._attempt(lambda: self._import(copy_bundle))
 
-    def send(self, text: str, speculate: bool) -> bool:
-        return self._attempt(lambda: self._send(text, speculate))
+    def import_gguf(self) -> bool:
+        return self._attempt(lambda: self._import(copy_gguf))
+
+    def send(self, text: str, speculate: bool, think: bool = True) -> bool:
+        return self._attempt(lambda: self._send(text, speculate, think))
 
     def compare(self) -> bool:
         return self._attempt(self._compare)
@@ -78,29 +81,29 @@ class Bridge:
         self._phone.showStatus(status)
         return succeeded
 
-    def _require_bundle(self) -> None:
+    def _require_model(self) -> None:
         if not self._folder.exists():
-            raise EdgespecError("Import a bundle to begin.")
+            raise EdgespecError("Import a bundle or a GGUF file to begin.")
 
     def _loaded(self) -> Model:
-        self._require_bundle()
+        self._require_model()
         self._model = self._model or self._load(self._folder)
         return self._model
 
     def _load(self, folder: Path) -> Model:
-        manifest = open_bundle(folder).manifest
-        check_room(manifest.target.source, needed_bytes(manifest), self._phone.freeMemory())
-        self._phone.showStatus(f"Loading {manifest.target.source}")
-        return edgespec.load(folder, backend="native", context=context_of(manifest))
+        footprint = of_folder(folder)
+        check_room(footprint.name, footprint.needed, self._phone.freeMemory())
+        self._phone.showStatus(f"Loading {footprint.name}")
+        return edgespec.load(folder, backend="native", context=footprint.context)
 
-    def _import_bundle(self) -> str:
+    def _import(self, copy: Callable[[Phone, Path, Progress], None]) -> str:
         self.close()  # its memory counts as free for the newcomer
         incoming = self._home / "incoming"
         shutil.rmtree(incoming, ignore_errors=True)
         incoming.mkdir(parents=True)
         try:
-            copy_picked(self._phone, incoming, self._progress)
-            self._load(incoming).close()  # the old bundle goes only for one that works
+            copy(self._phone, incoming, self._progress)
+            self._load(incoming).close()  # the old model goes only for one that works
             with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(self._folder)
             incoming.rename(self._folder)
@@ -109,12 +112,18 @@ class Bridge:
         self.new_chat()
         return f"{self._loaded().name} is ready."
 
-    def _send(self, text: str, speculate: bool) -> str:
+    def _send(self, text: str, speculate: bool, think: bool) -> str:
         model = self._loaded()
         self._phone.showStatus("Answering")
-        result = self.conversation.ask(model, text, speculate, self._phone.appendChat)
+        result = self.conversation.ask(model, text, speculate, think, self._show)
         cut = " The answer was cut short." if result.finish_reason == "length" else ""
         return f"{len(result.tokens)} tokens, {result.stats.accepted} of them drafted.{cut}"
+
+    def _show(self, chunk: Chunk) -> None:
+        if chunk.reasoning:
+            self._phone.appendThought(chunk.reasoning)
+        if chunk.answer:
+            self._phone.appendChat(chunk.answer)
 
     def _compare(self) -> str:
         model = self._loaded()
@@ -129,7 +138,7 @@ class Bridge:
         return f"Speculation ran at {ratio:.2f} times the plain speed, with {verdict} tokens."
 
     def _write_report(self, prompts: int, tokens: int) -> str:
-        self._require_bundle()
+        self._require_model()
         self.close()  # the benchmark opens its own
         page = report_page(self._folder, self._phone.freeMemory(), prompts, tokens, self._progress)
         (self._home / REPORT_NAME).write_text(page, encoding="utf-8")

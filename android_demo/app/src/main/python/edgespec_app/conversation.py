@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from edgespec import EdgespecError, Model, Result
+from edgespec import Chunk, EdgespecError, Model, Result
 from edgespec.text.codec import Messages, latest_turns
 
 
@@ -12,6 +12,7 @@ class Conversation:
         self._stop, self._max_tokens = stop, max_tokens
         self._messages: Messages = []
         self._speeds: dict[bool, float] = {}
+        self._think = True
         self.last: Result | None = None
 
     @property
@@ -22,10 +23,13 @@ class Conversation:
         )
         return f"Speculation on: {on} · off: {off}"
 
-    def ask(self, model: Model, text: str, speculate: bool, show: Callable[[str], None]) -> Result:
+    def ask(
+        self, model: Model, text: str, speculate: bool, think: bool, show: Callable[[Chunk], None]
+    ) -> Result:
+        self._think = think
         messages = self._fitting(model, [*self._messages, {"role": "user", "content": text}])
         self.last = self._answer(model, messages, speculate, show)
-        self._messages = [*messages, {"role": "assistant", "content": self.last.text}]
+        self._messages = [*messages, {"role": "assistant", "content": self.last.answer}]
         return self.last
 
     def compare(self, model: Model) -> tuple[Result, Result]:
@@ -39,14 +43,19 @@ class Conversation:
         return results[0], results[1]
 
     def _answer(
-        self, model: Model, messages: Messages, speculate: bool, show: Callable[[str], None]
+        self, model: Model, messages: Messages, speculate: bool, show: Callable[[Chunk], None]
     ) -> Result:
-        setting = "auto" if speculate else "off"
+        setting, thinks = "auto" if speculate else "off", model.codec.markers.thinks
         for chunk in model.stream(
-            messages, speculate=setting, max_tokens=self._max_tokens, cancel=self._stop
+            messages,
+            speculate=setting,
+            max_tokens=self._max_tokens,
+            cancel=self._stop,
+            thinking=self._think if thinks else None,
+            # Half, so that the answer has room too.
+            thinking_budget=self._max_tokens // 2 if thinks and self._think else None,
         ):
-            if chunk.text:
-                show(chunk.text)
+            show(chunk)
         assert chunk.result
         if chunk.result.stats.generated_tokens > 1:
             self._speeds[speculate] = chunk.result.stats.tokens_per_second

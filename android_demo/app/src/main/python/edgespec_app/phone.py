@@ -10,7 +10,12 @@ class Phone(Protocol):
     def openPicked(self, name: str) -> int:
         """A descriptor, ours to close, for a file in the folder that the user picked, or -1."""
 
+    def openPickedFile(self) -> int:
+        """The same for the single file that the user picked."""
+
     def appendChat(self, text: str) -> None: ...
+
+    def appendThought(self, text: str) -> None: ...
 
     def showSpeed(self, text: str) -> None: ...
 

@@ -15,6 +15,17 @@
             android:layout_weight="1"
             android:text="@string/import_bundle" />
         <Button
+            android:id="@+id/import_gguf"
+            android:layout_width="0dp"
+            android:layout_height="wrap_content"
+            android:layout_weight="1"
+            android:text="@string/import_gguf" />
+    </LinearLayout>
+
+    <LinearLayout
+        android:layout_width="match_parent"
+        android:layout_height="wrap_content">
+        <Button
             android:id="@+id/new_chat"
             android:layout_width="0dp"
             android:layout_height="wrap_content"
@@ -34,13 +45,26 @@
             android:text="@string/report" />
     </LinearLayout>
 
-    <Switch
-        android:id="@+id/speculate"
+    <LinearLayout
         android:layout_width="match_parent"
-        android:layout_height="wrap_content"
-        android:layout_margin="8dp"
-        android:checked="true"
-        android:text="@string/speculate" />
+        android:layout_height="wrap_content">
+        <Switch
+            android:id="@+id/speculate"
+            android:layout_width="0dp"
+            android:layout_height="wrap_content"
+            android:layout_margin="8dp"
+            android:layout_weight="1"
+            android:checked="true"
+            android:text="@string/speculate" />
+        <Switch
+            android:id="@+id/think"
+            android:layout_width="0dp"
+            android:layout_height="wrap_content"
+            android:layout_margin="8dp"
+            android:layout_weight="1"
+            android:checked="true"
+            android:text="@string/think" />
+    </LinearLayout>
 
     <TextView
         android:id="@+id/speed"

@@ -6,7 +6,11 @@ public interface Phone {
 
     int openPicked(String name);
 
+    int openPickedFile();
+
     void appendChat(String text);
+
+    void appendThought(String text);
 
     void showSpeed(String text);
 
