@@ -12,6 +12,7 @@ import numpy as np
 from edgespec.bundle import traffic
 from edgespec.bundle.manifest import Tensor
 from edgespec.bundle.reading import StoredRows, Tensors
+from edgespec.errors import EdgespecError
 from edgespec.export.hf.lora import Adapter
 from edgespec.export.weight_file import encoding, round_to_nearest
 from edgespec.gguf.source import GgufFile
@@ -51,8 +52,10 @@ def _wider(tensor: Tensor) -> Tensor:
 
 def _float_reader(source: Bundled | GgufFile, plain: Tensors) -> Callable[[str, slice], Floats]:
     if isinstance(source, GgufFile):
-        from edgespec.gguf.convert.checkpoint import open_gguf_checkpoint
-
+        try:
+            from edgespec.gguf.convert.checkpoint import open_gguf_checkpoint
+        except ImportError as error:
+            raise EdgespecError(f"adapting a GGUF file needs the package {error.name}") from error
         return open_gguf_checkpoint(source.location).read
 
     def read(name: str, rows: slice) -> Floats:

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from edgespec.errors import EdgespecError
+from edgespec.errors import EdgespecError, how_to_get
 
 _ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
 _errors: deque[str] = deque(maxlen=2)
@@ -35,8 +35,7 @@ def library() -> Any:
         import llama_cpp
     except (ImportError, OSError, RuntimeError) as error:  # the last two: a broken shared library
         raise EdgespecError(
-            f"llama-cpp-python is not installed ({error}); "
-            "in edgespec's checkout, pip install '.[gguf]'"
+            f"llama-cpp-python is not installed ({error}); {how_to_get('gguf', 'llama_cpp')}"
         ) from error
     _start(llama_cpp)
     return llama_cpp

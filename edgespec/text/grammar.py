@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.errors import EdgespecError, UsageError
+from edgespec.errors import EdgespecError, UsageError, how_to_get
 from edgespec.text.contract import Tokenizer
 from edgespec.text.description import (
     Description,
@@ -55,7 +55,7 @@ class GrammarFactory:
             from llguidance import LLTokenizer, TokenizerWrapper
         except ImportError as error:
             raise EdgespecError(
-                f"{_NEEDS} the serve extra: in edgespec's checkout, pip install '.[serve]'"
+                f"{_NEEDS} the serve extra: {how_to_get('serve', 'llguidance')}"
             ) from error
         self._vocabulary = vocabulary
         self._stop_tokens = frozenset(stop_tokens)
