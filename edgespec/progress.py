@@ -1,6 +1,7 @@
 """How a long job tells of its progress."""
 
 import contextlib
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 
@@ -38,7 +39,8 @@ def on_terminal() -> Iterator[Progress]:
                 bars.append(closing.enter_context(_bars()))
             bars[0](stage, share)
 
-        yield show if is_terminal(sys.stderr) else silent
+        # A frozen program may lack rich.
+        yield show if is_terminal(sys.stderr) and importlib.util.find_spec("rich") else silent
 
 
 @contextlib.contextmanager

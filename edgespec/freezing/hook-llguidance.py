@@ -1,0 +1,5 @@
+"""llguidance reads its version from its metadata as it is imported, and has no hook of its own."""
+
+from PyInstaller.utils.hooks import copy_metadata  # type: ignore
+
+datas = copy_metadata("llguidance")
