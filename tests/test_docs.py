@@ -13,7 +13,8 @@ from assistants import write_assistant
 from edgespec.prompts.files import read_prompts
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "android_demo/README.md"]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES += [ROOT / "android_demo/README.md", ROOT / "examples/README.md"]
 GUIDES = [
     "README.md",
     "docs/quick-start.md",
@@ -26,6 +27,7 @@ GUIDES = [
     "docs/llama-cpp.md",
     "docs/early-exit.md",
     "docs/measure.md",
+    "docs/applications.md",
     "docs/memory.md",
 ]
 
