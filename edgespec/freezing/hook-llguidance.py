@@ -3,3 +3,7 @@
 from PyInstaller.utils.hooks import copy_metadata  # type: ignore
 
 datas = copy_metadata("llguidance")
+
+# For schemas on the gguf backend, in a program that imports llama_cpp itself.
+hiddenimports = ["llguidance.llamacpp"]
+excludedimports = ["llama_cpp"]

@@ -106,6 +106,7 @@ def test_a_plain_build_is_small_runs_its_model_and_says_what_it_lacks(tmp_path, 
 
 def test_a_program_that_imports_llguidance_gets_schemas(tmp_path, models):
     program = freeze(tmp_path, shutil.copy(EXAMPLES / "extract.py", tmp_path)) / "app"
+    assert not any(path.name in HEAVY for path in program.parent.glob("*/*"))
     (tmp_path / "lines.txt").write_text("One line.")
     record = json.loads(run(program, models["model.gguf"], "lines.txt"))
     jsonschema.validate(record, runpy.run_path(str(EXAMPLES / "extract.py"))["SCHEMA"])
