@@ -5,6 +5,7 @@
 // the sequence can be rewound to any of them.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <vector>
 
@@ -24,7 +25,10 @@ class RecurrentCache {
     return length == 0 || (folded_ <= length && length <= this->length());
   }
   // What the next token reads.
-  size_t bytes() const { return state_bytes() + (shape_.taps - 1) * record_bytes(); }
+  size_t bytes() const {
+    const size_t records = std::min(committed_.size(), size_t(shape_.taps - 1));
+    return (state_ ? state_bytes() : 0) + records * record_bytes();
+  }
   size_t bytes_beyond(const RecurrentCache& other) const;
 
   // Of a pending node, or from -1 down, of the committed tokens. Null before the first token.
