@@ -3,6 +3,10 @@ project(edgespec LANGUAGES NONE)
 
 # Without the extension edgespec still runs, on ONNX Runtime, and tells the user what is missing.
 include(CheckLanguage)
+if(CMAKE_HOST_WIN32 AND NOT DEFINED ENV{CXX} AND CMAKE_GENERATOR MATCHES Ninja)
+  # CMake would prefer MSVC, which lacks the kernels' vector syntax.
+  find_program(CMAKE_CXX_COMPILER NAMES clang++ clang-cl g++ PATHS "$ENV{ProgramFiles}/LLVM/bin")
+endif()
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
   message(WARNING "No C++ compiler: building edgespec without its native backend")

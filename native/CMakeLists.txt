@@ -5,13 +5,18 @@ option(EDGESPEC_EMULATE_X86 "Build the x86 kernel sets from SIMDe's portable int
 option(EDGESPEC_QUICK_BUILD "Optimise little and unroll nothing, for tests" OFF)
 option(EDGESPEC_FUZZ "Build the fuzzer, and everything under sanitizers (needs Clang)" OFF)
 
+# clang-cl ignores GCC's flags, or reads them as MSVC's, unless they have this prefix.
+if(MSVC)
+  set(gnu /clang:)
+endif()
+
 if(EDGESPEC_FUZZ)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   add_compile_options(${sanitizers} -fsanitize=fuzzer-no-link)
   add_link_options(${sanitizers})
   add_compile_definitions(EDGESPEC_NO_UNROLL)
 elseif(EDGESPEC_QUICK_BUILD)
-  add_compile_options(-O1)
+  add_compile_options(${gnu}-O1)
   add_compile_definitions(EDGESPEC_NO_UNROLL)
 endif()
 
@@ -29,19 +34,29 @@ set_target_properties(edgespec_core PROPERTIES
 set_source_files_properties(kernels/scalar.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_features(edgespec_core PUBLIC cxx_std_17)
 # Only explicit multiply-adds may fuse, or the bits would depend on the compiler and the CPU.
-target_compile_options(edgespec_core PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
+target_compile_options(edgespec_core PRIVATE
+  ${gnu}-ffp-contract=off ${gnu}-fno-math-errno ${gnu}-Wall ${gnu}-Wextra)
 target_link_libraries(edgespec_core PUBLIC Threads::Threads)
+if(WIN32)
+  target_compile_definitions(edgespec_core PRIVATE NOMINMAX=1 WIN32_LEAN_AND_MEAN)
+endif()
+if(MINGW)
+  # Python does not look for MinGW's own libraries on the path, and other machines lack them.
+  target_link_options(edgespec_core PUBLIC -static)
+endif()
 
 # Each set is one file with its own flags. A compiler that lacks them builds without that set.
 function(add_kernel_set name)
   string(TOUPPER ${name} upper)
   if(NOT EDGESPEC_EMULATE_X86)
-    string(JOIN " " flags ${ARGN})
-    check_cxx_compiler_flag("${flags}" COMPILES_${upper})
+    set(flags ${ARGN})
+    list(TRANSFORM flags PREPEND "${gnu}")
+    string(JOIN " " line ${flags})
+    check_cxx_compiler_flag("${line}" COMPILES_${upper})
     if(NOT COMPILES_${upper})
       return()
     endif()
-    set_source_files_properties(kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+    set_source_files_properties(kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${flags}")
   endif()
   target_sources(edgespec_core PRIVATE kernels/${name}.cpp)
   set_source_files_properties(kernels/${name}.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
@@ -71,7 +86,7 @@ endif()
 
 if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
   add_executable(kernel_check tests/kernel_check.cpp)
-  target_compile_options(kernel_check PRIVATE -ffp-contract=off -O1)
+  target_compile_options(kernel_check PRIVATE ${gnu}-ffp-contract=off ${gnu}-O1)
   target_link_libraries(kernel_check PRIVATE edgespec_core)
   add_executable(pool_check EXCLUDE_FROM_ALL tests/pool_check.cpp cache/pages.cpp memory.cpp pool.cpp)
   target_compile_features(pool_check PRIVATE cxx_std_17)

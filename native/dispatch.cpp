@@ -4,10 +4,11 @@
 #include <cpuid.h>
 #elif defined(EDGESPEC_HAS_DOTPROD) && defined(__linux__)
 #include <sys/auxv.h>
-#elif defined(EDGESPEC_HAS_DOTPROD) && defined(__APPLE__)
-#include <sys/sysctl.h>
 #elif defined(EDGESPEC_HAS_DOTPROD) && defined(_WIN32)
 #include <windows.h>
+#endif
+#ifdef __APPLE__
+#include <sys/sysctl.h>
 #endif
 
 namespace edgespec {
@@ -19,6 +20,14 @@ namespace {
 struct Features {
   bool avx2 = false, avxvnni = false, avx512vnni = false, dotprod = false, i8mm = false;
 };
+
+#ifdef __APPLE__
+[[maybe_unused]] bool has(const char* name) {
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+}
+#endif
 
 #if defined(EDGESPEC_EMULATE_X86)
 Features detect() { return {true, true, true}; }
@@ -32,6 +41,10 @@ Features detect() {
     return features;
   unsigned saved_state;  // the registers that the operating system preserves
   __asm__("xgetbv" : "=a"(saved_state), "=d"(d) : "c"(0));
+#ifdef __APPLE__
+  // macOS starts to preserve AVX-512's registers only when a thread first uses them.
+  if (has("hw.optional.avx512f")) saved_state |= 0xe0;
+#endif
   if (!has(saved_state, 0x6) || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return features;
   features.avx2 = has(b, bit_AVX2);
   features.avx512vnni = has(saved_state, 0xe6) && has(c, bit_AVX512VNNI) &&
@@ -50,12 +63,6 @@ Features detect() {
   return features;
 }
 #elif defined(EDGESPEC_HAS_DOTPROD) && defined(__APPLE__)
-bool has(const char* name) {
-  int value = 0;
-  size_t size = sizeof value;
-  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
-}
-
 Features detect() {
   Features features;
   features.dotprod = has("hw.optional.arm.FEAT_DotProd");

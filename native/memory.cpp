@@ -4,7 +4,6 @@
 #include <new>
 
 #ifdef _WIN32
-#define NOMINMAX 1
 #include <windows.h>
 #else
 #include <sys/mman.h>

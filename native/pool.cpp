@@ -4,6 +4,10 @@
 #include <chrono>
 #include <stdexcept>
 
+#ifdef __APPLE__
+#include <pthread/qos.h>
+#endif
+
 namespace edgespec {
 namespace {
 
@@ -112,6 +116,10 @@ uint64_t Pool::await_job_after(uint64_t job, int thread) {
 }
 
 void Pool::serve(int thread) {
+#ifdef __APPLE__
+  // macOS has no affinity. It gives the performance cores to work that a user is waiting for.
+  pthread_set_qos_class_self_np(QOS_CLASS_USER_INITIATED, 0);
+#endif
   for (uint64_t job = 0;;) {
     uint64_t state = await_job_after(job, thread);
     if (stopping_) return;
