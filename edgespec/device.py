@@ -4,15 +4,21 @@ import contextlib
 import math
 import os
 import platform
+import struct
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from edgespec import windows
+
 MAX_THREADS = 256
+_WINDOWS_CORE = struct.Struct("<4xIxB22xQ")  # the record's size, efficiency class and mask
 
 
 def cpu_name() -> str:
+    if sys.platform == "win32" and (name := windows.cpu_name()):
+        return name
     fields: dict[str, str] = {}
     for line in _read(Path("/proc/cpuinfo")).splitlines():
         key, _, value = line.partition(":")
@@ -33,9 +39,12 @@ def default_threads(root: Path = Path("/"), allowed: set[int] | None = None) -> 
     if allowed is None and hasattr(os, "sched_getaffinity"):
         allowed = os.sched_getaffinity(0)
     if allowed is None:
-        performance_cores = _sysctl("hw.perflevel0.physicalcpu")
+        if sys.platform == "win32":
+            count = fastest_windows_cores(windows.core_records(), windows.affinity())
+        else:
+            count = int(_sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu") or 0)
         # Where the topology is unknown, assume two hardware threads a core.
-        return int(performance_cores or max(1, (os.cpu_count() or 2) // 2))
+        return min(count or max(1, (os.cpu_count() or 2) // 2), MAX_THREADS)
     cores = {
         _read(_cpu_folder(root, cpu) / "topology/thread_siblings_list") or str(cpu)
         for cpu in performance_cpus(root, allowed)
@@ -48,13 +57,29 @@ def performance_cpus(root: Path, allowed: set[int]) -> set[int]:
     if intel_performance := _cpu_list(_read(root / "sys/devices/cpu_core/cpus")) & allowed:
         return intel_performance
     capacity = {cpu: int(_read(_cpu_folder(root, cpu) / "cpu_capacity") or 1) for cpu in allowed}
-    # A phone's middle cores have well over half of its prime core's capacity, little ones less.
-    return {cpu for cpu in allowed if 2 * capacity[cpu] > max(capacity.values())}
+    least, most = min(capacity.values(), default=1), max(capacity.values(), default=1)
+    # A phone's middle cores count if they are nearer, by ratio, to its big than its little ones.
+    return {cpu for cpu, own in capacity.items() if 2 * own > most or own * own > least * most}
+
+
+def fastest_windows_cores(records: bytes, affinity: int | None) -> int:
+    """How many of the allowed cores have the highest efficiency class, which is the fastest."""
+    classes, offset = [], 0
+    while offset + _WINDOWS_CORE.size <= len(records):
+        size, efficiency_class, mask = _WINDOWS_CORE.unpack_from(records, offset)
+        if affinity is None or mask & affinity:
+            classes.append(efficiency_class)
+        offset += max(size, _WINDOWS_CORE.size)
+    count = classes.count(max(classes, default=0))
+    return min(count, affinity.bit_count()) if affinity else count
 
 
 @contextlib.contextmanager
 def starting_on_performance_cpus(threads: int, root: Path = Path("/")) -> Iterator[None]:
     """Threads started meanwhile stay off the efficiency cores, if the others can hold them all."""
+    if sys.platform == "win32" or sys.platform == "darwin":  # their schedulers see to it
+        yield
+        return
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     fast = performance_cpus(root, allowed)
     with contextlib.ExitStack() as restoring:
@@ -67,9 +92,12 @@ def starting_on_performance_cpus(threads: int, root: Path = Path("/")) -> Iterat
 
 def memory_bytes() -> float:
     """All that the device has, where the system tells."""
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if sys.platform == "win32":
+        return windows.memory_bytes() or math.inf
+    with contextlib.suppress(ValueError, OSError):
+        if (pages := os.sysconf("SC_PHYS_PAGES")) > 0:
+            return pages * os.sysconf("SC_PAGE_SIZE")
+    return math.inf
 
 
 def can_start_python() -> bool:
@@ -79,6 +107,8 @@ def can_start_python() -> bool:
 
 def peak_memory_bytes() -> int | None:
     """The most memory that this process has held, where the system tells."""
+    if sys.platform == "win32":
+        return windows.peak_memory_bytes()
     for line in _read(Path("/proc/self/status")).splitlines():
         if line.startswith("VmHWM:"):  # unlike ru_maxrss, this is not inherited from the parent
             return int(line.split()[1]) * 1024
@@ -115,7 +145,7 @@ def _cpu_list(text: str) -> set[int]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text(errors="replace").strip()
+        return path.read_text("utf-8", "replace").strip()
     except OSError:
         return ""
 
@@ -124,4 +154,7 @@ def _sysctl(name: str) -> str:
     if platform.system() != "Darwin":
         return ""
     command = ["/usr/sbin/sysctl", "-n", name]
-    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+    except OSError:  # a sandbox may forbid it
+        return ""

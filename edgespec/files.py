@@ -1,16 +1,21 @@
 """Reads users' text, and writes files so that no kill, full disk or power cut leaves half."""
 
 import contextlib
+import errno
 import json
 import os
 import re
 import secrets
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from edgespec import windows
 from edgespec.errors import UsageError
+
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6, 1.0) if sys.platform == "win32" else ()  # seconds
 
 
 def read_text(file: BinaryIO, name: str, max_bytes: int) -> str:
@@ -39,9 +44,32 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         yield partial
-        partial.replace(path)
+        rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def rename(source: Path, destination: Path) -> None:
+    """Windows refuses while either is open, or holds an open file, as during a virus scan."""
+    for pause in _PAUSES:
+        with contextlib.suppress(PermissionError):
+            source.replace(destination)
+            return
+        time.sleep(pause)
+    try:
+        source.replace(destination)
+    except PermissionError as error:
+        if not _PAUSES:
+            raise
+        cause = "the file or folder is read-only, or a program or a loaded model has it open"
+        raise PermissionError(errno.EACCES, cause) from error
+
+
+def open_removable(path: Path) -> BinaryIO:
+    """For reading. The file may be moved or removed meanwhile, on Windows too."""
+    if sys.platform == "win32":
+        return open(path, "rb", opener=windows.open_removable)
+    return path.open("rb")
 
 
 def flush(path: Path) -> None:

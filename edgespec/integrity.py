@@ -5,14 +5,17 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 import threading
 import time
 import weakref
 from pathlib import Path
 from typing import BinaryIO
 
+from edgespec import windows
 from edgespec.cache import shelf, short_hash
 from edgespec.errors import EdgespecError
+from edgespec.files import open_removable
 
 # A seal is a file's own size and SHA-256, written inside it, and taken with the seal left blank.
 BLANK_SEAL = "edgespec-seal-" + "0" * (16 + 64)
@@ -28,7 +31,7 @@ class OpenFile:
     def __init__(self, path: Path, sha256: str | None = None) -> None:
         self.path, self._sha256, self._lock = path, sha256, threading.Lock()
         try:
-            self._file = path.open("rb")
+            self._file = open_removable(path)
         except OSError as error:
             raise EdgespecError(f"cannot read {path}: {error.strerror}") from error
         self.close = weakref.finalize(self, self._file.close)
@@ -136,7 +139,7 @@ def _digest(file: BinaryIO, seal: str | None = None, *, afresh: bool = False) ->
     digest = _hash(file, _find(file, seal) if seal else -1)
     if memo and (settled or afresh) and _state(file) == state:
         with contextlib.suppress(OSError):  # it will only be hashed again
-            memo.write_text(stamp + digest + short_hash(digest) if settled else "")
+            memo.write_text(stamp + digest + short_hash(digest) if settled else "", "ascii")
     return digest
 
 
@@ -163,4 +166,7 @@ def _find(file: BinaryIO, seal: str) -> int:
 
 def _state(file: BinaryIO) -> tuple[int, ...]:
     s = os.fstat(file.fileno())
-    return s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_dev, s.st_ino
+    changed = s.st_ctime_ns
+    if sys.platform == "win32":  # where ctime is the file's birth
+        changed = windows.change_time_ns(file.fileno()) or s.st_mtime_ns
+    return s.st_size, s.st_mtime_ns, changed, s.st_dev, s.st_ino

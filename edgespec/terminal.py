@@ -1,6 +1,10 @@
 """Keeps a model's or a file's text from driving the user's terminal."""
 
+import contextlib
+import sys
 from typing import TextIO
+
+from edgespec import windows
 
 # Control characters become their pictures, such as ␛. A carriage return could hide earlier text.
 _HARMLESS: dict[int, int | None] = {
@@ -14,7 +18,19 @@ def harmless(text: str) -> str:
 
 
 def is_terminal(stream: TextIO | None) -> bool:
-    return stream is not None and not stream.closed and stream.isatty()
+    if stream is None or stream.closed or not stream.isatty():
+        return False
+    if sys.platform == "win32":  # where NUL claims to be one too
+        with contextlib.suppress(OSError):  # an editor's stream has no descriptor
+            return windows.is_console(stream.fileno())
+    return True
+
+
+def obeys_escapes(stream: TextIO | None) -> bool:
+    if sys.platform == "win32" and stream is not None and is_terminal(stream):
+        with contextlib.suppress(OSError):
+            return windows.enable_escapes(stream.fileno())
+    return is_terminal(stream)
 
 
 def fit_for(stream: TextIO | None, text: str) -> str:

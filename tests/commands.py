@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pty
 import select
 import subprocess
 import sys
@@ -42,7 +41,7 @@ class Terminal:
 
 @contextlib.contextmanager
 def on_a_terminal(*program):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     with subprocess.Popen(
         list(map(str, program)), env=os.environ | {"TERM": "xterm"}, **streams

@@ -16,7 +16,7 @@ from edgespec.bundle.ownership import foreign_files
 from edgespec.bundle.parsing import format_manifest
 from edgespec.bundle.reading import open_bundle
 from edgespec.errors import EdgespecError
-from edgespec.files import flush
+from edgespec.files import flush, rename
 from edgespec.integrity import BLANK_SEAL, file_digest, seal_file
 
 PREFIX = ".edgespec-staging-"
@@ -43,11 +43,11 @@ def staged_folder(destination: Path, force: bool) -> Iterator[Path]:
             _check_destination(place, force)  # it may have been taken since
             try:
                 if place.exists():
-                    place.rename(retired)
-                staged.rename(place)
+                    rename(place, retired)
+                rename(staged, place)
             finally:
                 if retired.exists() and not place.exists():
-                    retired.rename(place)
+                    rename(retired, place)
             flush(place.parent)
     except OSError as error:
         raise EdgespecError(f"cannot write {destination}: {error}") from error

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 import select
 import sys
@@ -18,7 +19,7 @@ from edgespec.terminal import is_terminal
 
 MAX_BYTES = 16 << 20
 _PATIENCE_SECONDS = 2
-_WAITING = "edgespec: waiting for stdin to end; if nothing is coming, add < /dev/null"
+_WAITING = f"edgespec: waiting for stdin to end; if nothing is coming, add < {os.devnull}"
 _PASTE_SECONDS = 0.05  # nobody types a line as soon after another
 
 

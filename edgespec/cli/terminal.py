@@ -10,7 +10,7 @@ from edgespec.loading import Loading
 from edgespec.progress import Progress, on_terminal
 from edgespec.runtime.model import Model
 from edgespec.runtime.results import Chunk, Result, Stats
-from edgespec.terminal import fit_for, is_terminal
+from edgespec.terminal import fit_for, is_terminal, obeys_escapes
 
 
 def say(text: str) -> None:
@@ -76,7 +76,7 @@ def show_answer(model: Model, chunks: Iterable[Chunk]) -> Result:
 def _show_thought(text: str) -> None:
     text, is_dim = (
         fit_for(sys.stderr, text),
-        is_terminal(sys.stderr) and "NO_COLOR" not in os.environ,
+        obeys_escapes(sys.stderr) and "NO_COLOR" not in os.environ,
     )
     print(f"\x1b[2m{text}\x1b[22m" if is_dim else text, end="", file=sys.stderr, flush=True)
 

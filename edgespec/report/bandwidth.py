@@ -1,13 +1,12 @@
 """Measures how fast this machine reads memory, which is what bounds plain decoding."""
 
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from edgespec.backends.native.extension import kernel_sets
-from edgespec.device import MAX_THREADS
+from edgespec.device import MAX_THREADS, memory_bytes
 from edgespec.errors import EdgespecError
 from edgespec.options import check_integer
 
@@ -32,11 +31,7 @@ def memory_bandwidth(threads: int) -> float:
 
 def buffer_mebibytes() -> int:
     """512, or an eighth of memory if that is less."""
-    try:
-        eighth = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8 // _MEBIBYTE
-    except (AttributeError, ValueError, OSError):  # Windows has no sysconf
-        return _BUFFER_MEBIBYTES
-    return min(eighth, _BUFFER_MEBIBYTES) if eighth > 0 else _BUFFER_MEBIBYTES
+    return int(min(memory_bytes() / 8 / _MEBIBYTE, _BUFFER_MEBIBYTES))
 
 
 def _native_reads(threads: int, mebibytes: int) -> list[float]:

@@ -154,11 +154,15 @@ class PromptFolder:
 
     def _siblings(self, block: _Block) -> Iterator[_Block]:
         for _, _, path in self._files(block.parent.hex())[:_MOST_SIBLINGS]:
-            with contextlib.suppress(OSError, struct.error, ValueError), path.open("rb") as file:
-                count = min(_HEADER.unpack(file.read(_HEADER.size))[3], BLOCK_TOKENS + OPEN_TOKENS)
-                tokens = np.frombuffer(file.read(4 * count), "<u4").tolist()
-                if (sibling := block._replace(tokens=tokens)).name == path.name:
-                    yield sibling
+            try:
+                with path.open("rb") as file:  # closed before the caller may remove it
+                    count = _HEADER.unpack(file.read(_HEADER.size))[3]
+                    packed = file.read(4 * min(count, BLOCK_TOKENS + OPEN_TOKENS))
+                sibling = block._replace(tokens=np.frombuffer(packed, "<u4").tolist())
+            except (OSError, struct.error, ValueError):
+                continue
+            if sibling.name == path.name:
+                yield sibling
 
     def _load(self, block: _Block, cache: SavedCache) -> bool:
         """A file that is damaged, foreign or another user's is passed over, and later replaced."""

@@ -77,14 +77,14 @@ def test_a_full_disk_leaves_the_old_bundle(old, monkeypatch):
 
 
 def test_an_interrupt_between_the_two_renames_puts_the_old_bundle_back(old, monkeypatch):
-    rename = Path.rename
+    rename = Path.replace
 
     def interrupted(path, target):
         if path.name == "new":
             raise KeyboardInterrupt
         return rename(path, target)
 
-    monkeypatch.setattr(Path, "rename", interrupted)
+    monkeypatch.setattr(Path, "replace", interrupted)
     with pytest.raises(KeyboardInterrupt):
         publish(old, "new", force=True)
     assert contents(old.parent) == {"bundle": "old"}

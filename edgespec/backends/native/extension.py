@@ -2,12 +2,18 @@
 
 import importlib
 import os
+import sys
 
 from edgespec.errors import EdgespecError
 
+_TOOLS = {
+    "win32": "LLVM's Clang with Visual Studio's C++ build tools, or MinGW-w64",
+    "darwin": "Apple's compiler with `xcode-select --install`",
+}
 MISSING = (
-    "edgespec was installed without its C++ extension; "
-    "install GCC or Clang and Python's headers, then install edgespec again"
+    "edgespec was installed without its C++ extension; install "
+    + _TOOLS.get(sys.platform, "GCC or Clang and Python's headers")
+    + ", then install edgespec again"
 )
 
 

@@ -79,10 +79,19 @@ def onnxruntime() -> Any:
     try:
         runtime = importlib.import_module("onnxruntime")
     except ImportError as error:
-        raise EdgespecError(f"the onnx backend needs onnxruntime: {error}") from error
+        remedy = _how_to_install(error)
+        raise EdgespecError(f"the onnx backend needs onnxruntime: {error}. {remedy}") from error
     if silenced:  # for Windows, and for an application that started it before us
         runtime.disable_telemetry_events()
     return runtime
+
+
+def _how_to_install(error: ImportError) -> str:
+    system = platform.system()
+    if system == "Windows" and not isinstance(error, ModuleNotFoundError):
+        return "It needs the latest Microsoft Visual C++ Redistributable"
+    limit = "; on an Intel Mac or macOS 13, that needs Python 3.11 to 3.13" * (system == "Darwin")
+    return f"Run `pip install onnxruntime`{limit}"
 
 
 @contextlib.contextmanager

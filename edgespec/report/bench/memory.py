@@ -32,6 +32,7 @@ def measure_memory(
         input=json.dumps(job, default=os.fspath),
         capture_output=True,
         text=True,
+        errors="replace",
         check=False,
     )
     if done.returncode:

@@ -202,7 +202,7 @@ def watch_contention(threads: int) -> Callable[[], float]:
 def _others_seconds() -> float | None:
     try:
         ours = {f"cpu{cpu}" for cpu in os.sched_getaffinity(0)}
-        lines = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
+        lines = [line.split() for line in Path("/proc/stat").read_text("ascii").splitlines()]
     except (AttributeError, OSError):
         return None
     counts = (enumerate(line[1:9]) for line in lines if line and line[0] in ours)

@@ -21,7 +21,7 @@ _LEARNING_RATE = 0.06
 _MAX_SCORE = 30.0
 
 _PRIORS: dict[str, dict[str, list[float]]] = json.loads(
-    resources.files(__package__).joinpath("priors.json").read_text()
+    resources.files(__package__).joinpath("priors.json").read_text("utf-8")
 )
 _PRIOR_STREAK = 3
 _FORCED_PROBABILITY = 0.99
