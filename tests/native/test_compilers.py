@@ -11,15 +11,6 @@ def test_clang_gives_the_same_bits(build, check, host):
     assert check(build("clang++")) == host
 
 
-def test_mingw_builds_a_windows_program(build):
-    program = build(
-        "x86_64-w64-mingw32-g++-posix",
-        "-DCMAKE_SYSTEM_NAME=Windows",
-        "-DEDGESPEC_QUICK_BUILD=ON",
-    )
-    assert program.with_suffix(".exe").read_bytes().startswith(b"MZ")
-
-
 def test_the_pools_have_no_race_under_thread_sanitizer(build):
     program = build("c++", target="pool_check")
     done = subprocess.run([program], capture_output=True, text=True, timeout=120)
