@@ -15,7 +15,20 @@ constexpr int kByteZero = 128;     // 0 where a dot product takes signed bytes o
 EDGESPEC_INLINE Lanes splat(float x) { return x; }
 EDGESPEC_INLINE Lanes load(const float* p) { return *p; }
 EDGESPEC_INLINE void store(float* p, Lanes x) { *p = x; }
+#if defined(_WIN32) && defined(__x86_64__)
+// MinGW's fmaf rounds more than once. In doubles the product is exact, and rounding the sum twice
+// matters only if it lands midway between two floats. Such a sum is nudged towards what it lost.
+EDGESPEC_INLINE Lanes fused(Lanes a, Lanes b, Lanes c) {
+  const double product = double(a) * b, sum = product + c;
+  uint64_t bits = read_as<uint64_t>(&sum);
+  if (bits & 0xfffffff) return float(sum);
+  const double added = sum - product, lost = (product - (sum - added)) + (c - added);
+  if (lost > 0 || lost < 0) bits += (lost > 0) == (sum > 0) ? 1 : -1;
+  return float(read_as<double>(&bits));
+}
+#else
 EDGESPEC_INLINE Lanes fused(Lanes a, Lanes b, Lanes c) { return __builtin_fmaf(a, b, c); }
+#endif
 EDGESPEC_INLINE Lanes maximum(Lanes a, Lanes b) { return a > b ? a : b; }
 EDGESPEC_INLINE Lanes minimum(Lanes a, Lanes b) { return a < b ? a : b; }
 // x where a > b, and zero elsewhere.
