@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import json
 import os
 import re
@@ -65,7 +66,7 @@ def rename(source: Path, destination: Path) -> None:
         raise PermissionError(errno.EACCES, cause) from error
 
 
-def open_removable(path: Path) -> BinaryIO:
+def open_removable(path: Path) -> io.BufferedReader:
     """For reading. The file may be moved or removed meanwhile, on Windows too."""
     if sys.platform == "win32":
         return open(path, "rb", opener=windows.open_removable)
