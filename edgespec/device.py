@@ -102,7 +102,8 @@ def memory_bytes() -> float:
 
 def can_start_python() -> bool:
     """Not where Python is embedded, as in an Android app or a frozen program."""
-    return Path(sys.executable or "").name.lower().startswith(("python", "pypy"))
+    is_named_so = Path(sys.executable or "").name.lower().startswith(("python", "pypy"))
+    return is_named_so and not getattr(sys, "frozen", False)
 
 
 def peak_memory_bytes() -> int | None:

@@ -83,7 +83,7 @@ class Footprint:
         least = min(context or _LEAST_CONTEXT, whole)
         if longest < least:
             shorter = f"a context of {longest:,} would fit" if longest else "no context would fit"
-            can_shrink = 2 * sizes.lasting_bytes(target, least) > needed(least) - limit
+            can_shrink = sizes.lasting_bytes(target, least) / 2 > needed(least) - limit
             is_wide = can_shrink and any(16 in bits for bits in target.kv_bits)
             raise EdgespecError(
                 f"{target.source} needs a max_memory of {math.ceil(needed(least) / _MB):,} MB for "

@@ -21,6 +21,7 @@ def test_a_conversation_takes_no_more_than_is_allowed_for(bundle, name, kv):
     with edgespec.load(bundle(name), kv=kv, threads=1) as model:
         stored, backend = with_cache(model.source.tensors.description, kv), model.target
         sequence, most = CachedSequence(backend, {2}), 0
+        assert sequence.cache.kv_bytes == 0
         while len(sequence.tokens) < 400:
             sequence.append([*draw.choices(range(3, 300), k=draw.randrange(60)), 2], 0)
             sequence.forward([5] * 32, range(-1, 31), 1)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from statistics import median
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -23,7 +22,7 @@ _BUFFER_BYTES = 256 << 20  # well past the caches
 _BYTE = 0x2C  # of which every format makes small, normal numbers
 _ROWS, _CONTEXT = 64, 512
 _THIN_LAYERS, _THIN_HEADS = 4, 16
-_LEAST_ROUNDS, _LEAST_SECONDS = 3, 2.0
+_LEAST_ROUNDS, _LEAST_SECONDS = 3, 4.0
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Speeds:
 
 
 def measure_speeds(threads: int, types: Collection[str] = NATIVE_TYPES) -> Speeds:
-    """Medians over rounds in which all take turns, since a machine's speed wanders."""
+    """All take turns, since other work slows a machine in bursts. The quicker readings count."""
     made, passes = _MadeUp(threads), dict[tuple[str, str], Callable[[], float]]()
     layers = {kind: max(_BUFFER_BYTES // made.layer_bytes(kind) - 1, 1) for kind in types}
     for kind in types:
@@ -47,7 +46,7 @@ def measure_speeds(threads: int, types: Collection[str] = NATIVE_TYPES) -> Speed
     while (rounds := rounds + 1) <= _LEAST_ROUNDS or perf_counter() - started < _LEAST_SECONDS:
         for key, run in passes.items():
             readings[key].append(run())
-    seconds = {key: median(values) for key, values in readings.items()}
+    seconds = {key: float(np.percentile(values, 30)) for key, values in readings.items()}
     products = _THIN_LAYERS * _ROWS * _CONTEXT * 2 * _THIN_HEADS * _HEAD_DIM
     attending = max(seconds["long", ""] - seconds["short", ""], seconds["long", ""] / 2)
     return Speeds(
