@@ -6,6 +6,7 @@ import pytest
 import tiny_hybrids
 import torch
 import transformers
+from commands import command
 from gguf_files import rewrite
 from safetensors.torch import load_file
 from scripted import make_speculation_cheap
@@ -143,6 +144,14 @@ def test_a_models_own_head_is_used_with_no_flag_and_changes_no_token(request, wh
     assert [each.tokens for each in fast] == 2 * plain
     assert sum(each.stats.draft_passes for each in fast) > 20
     assert sum(each.stats.drafted for each in fast) > 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("which", ["qwen", "gemma"])
+def test_bench_measures_a_model_with_its_head(request, which, tmp_path):
+    flags = "--prompts", FEW_PROMPTS, "--limit", 2, "--max-tokens", 6, "--threads", 1
+    status, shown, errors = command("bench", request.getfixturevalue(which), *flags, cwd=tmp_path)
+    assert status == 0 and ("(MTP)" in shown or "gemma-assistant" in shown), errors
 
 
 def test_an_assistant_for_another_model_is_refused_if_named_and_else_passed_over(gemma, tmp_path):

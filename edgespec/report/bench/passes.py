@@ -11,6 +11,7 @@ from edgespec.report.bench.summary import Case, decoding_speed, mbsu, tokens_a_p
 from edgespec.report.bench.trials import Runner, Trial
 from edgespec.report.peers import Peer
 from edgespec.runtime.sequence import CachedSequence
+from edgespec.sources import DraftHead
 
 ROWS = (1, 2, 4, 8, 12, 16)
 CONTEXT_TOKENS = 256
@@ -63,9 +64,12 @@ def sweep_head_sizes(
     max_tokens: int,
     progress: Callable[[float], None],
 ) -> list[TrimPoint]:
-    """Coverage is over all the `answers`. Speed is over the few cases with the shortest prompts."""
+    """Coverage is over all the `answers`. Speed is over the few cases with the shortest prompts.
+
+    A trained head has no pass that could be timed without its target.
+    """
     draft, stored = runner.draft, runner.model.draft_source
-    if not (runner.can_trim and draft and stored):
+    if not (runner.can_trim and draft and stored) or isinstance(stored, DraftHead):
         return []
     whole = len(draft.ranking)
     own = runner.own_head_rows or whole
