@@ -31,7 +31,7 @@ def export(monkeypatch):
         )
 
 
-def _open_unless_gguf(source, adapter):
+def _open_unless_gguf(source, adapter, progress):
     return open_checkpoint(source) if isinstance(source, str) else None
 
 
