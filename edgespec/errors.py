@@ -2,6 +2,9 @@
 
 import sys
 
+# What reading JSON of an unexpected shape may raise.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
 
 class EdgespecError(Exception):
     """Base of every error that a user can cause. The message names the cause."""

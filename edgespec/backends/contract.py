@@ -90,9 +90,8 @@ class Segment:
     steps: Steps | None = None  # only for a backend that `SkipsLayers`
     # The rest only for `native`.
     stream: NDArray[np.float32] | None = None  # [tokens, hidden]: the embeddings, then the result
-    taps: Sequence[
-        int
-    ] = ()  # layers, whose outputs are wanted. One past the last is the final norm
+    # Layers, whose outputs are wanted. One past the last is the final norm.
+    taps: Sequence[int] = ()
     tapped: NDArray[np.float32] | None = None  # becomes [taps, tokens, hidden]
     inputs: NDArray[np.float32] | None = None  # [tokens, 2 * hidden], for a draft head's attention
     settled: int = 0  # the first tokens: a chain that will be committed, and not rewound to

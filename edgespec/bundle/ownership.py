@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from edgespec.bundle.manifest import MANIFEST_NAME
 from edgespec.bundle.reading import read_manifest
-from edgespec.errors import EdgespecError
+from edgespec.errors import MALFORMED, EdgespecError
 from edgespec.files import read_text
 from edgespec.gguf import keys
 from edgespec.gguf.header import read_header
@@ -19,7 +19,6 @@ CARD_NAME = "README.md"
 LIST_NAME = "edgespec-export.json"
 _CARD_SEAL = b"<!-- edgespec-card %s -->\n"
 _MAX_CARD_BYTES = 1 << 16
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _WEIGHTS = ".data"  # nobody edits these, so a change that does not add to one is damage
 
 
@@ -97,7 +96,7 @@ def _of_card(folder: Path) -> set[str]:
 
 
 def _of_list(folder: Path) -> set[str]:
-    with (folder / LIST_NAME).open("rb") as file, contextlib.suppress(*_MALFORMED):
+    with (folder / LIST_NAME).open("rb") as file, contextlib.suppress(*MALFORMED):
         listed = json.loads(read_text(file, LIST_NAME, 1 << 20))
         files = listed["files"] if listed["version"] == 1 else {}
         return {LIST_NAME, *(n for n, sha256 in files.items() if _has_digest(folder / n, sha256))}

@@ -6,7 +6,7 @@ import importlib.util
 import math
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -90,13 +90,11 @@ def export_gguf(
     from edgespec.gguf.convert.model import check_writable, write_gguf_folder
 
     recipe.check_for_gguf()
-    _check_apart(recipe, destination)
-    with staged_folder(destination, force) as folder, workspace(folder) as scratch:
-        export = Export.opening(recipe, progress)
-        for checkpoint in filter(None, (export.target, export.draft)):
-            check_writable(checkpoint)
-        (scratch / "bundle").mkdir()
-        bundle = export.fill(scratch / "bundle", early_exit=False)
+    with _converting(recipe, destination, force, progress, check_writable) as (
+        export,
+        bundle,
+        folder,
+    ):
         write_gguf_folder(bundle, export.target, export.draft, recipe.kv, folder, progress)
         write_card(folder, recipe, bundle.manifest, export.target, export.draft)
     return bundle.manifest
@@ -110,14 +108,31 @@ def export_genai(
     from edgespec.export.genai import check_writable, write_genai_folder
 
     recipe.check_for_genai()
+    with _converting(recipe, destination, force, progress, check_writable) as (
+        export,
+        bundle,
+        folder,
+    ):
+        write_genai_folder(bundle, export.target, folder)
+    return bundle.manifest
+
+
+@contextlib.contextmanager
+def _converting(
+    recipe: Recipe,
+    destination: Path,
+    force: bool,
+    progress: Progress,
+    check: Callable[[Checkpoint], None],
+) -> Iterator[tuple["Export", Bundle, Path]]:
+    """A scratch bundle, and the staged folder in which to write it in another format."""
     _check_apart(recipe, destination)
     with staged_folder(destination, force) as folder, workspace(folder) as scratch:
         export = Export.opening(recipe, progress)
-        check_writable(export.target)
+        for checkpoint in filter(None, (export.target, export.draft)):
+            check(checkpoint)
         (scratch / "bundle").mkdir()
-        bundle = export.fill(scratch / "bundle", early_exit=False)
-        write_genai_folder(bundle, export.target, folder)
-    return bundle.manifest
+        yield export, export.fill(scratch / "bundle", early_exit=False), folder
 
 
 class Export:

@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from edgespec.bundle.layout import head_name, tables, with_cache
+from edgespec.bundle.layout import with_cache
 from edgespec.bundle.manifest import Bundle, Manifest, Precision, StoredModel
 from edgespec.bundle.writing import write_manifest
 from edgespec.export.calibrate.conversion import kept_precisions
@@ -13,7 +13,7 @@ from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.model_writer import Role, copy_licences, copy_text, round_model
 from edgespec.export.onnx.graphs import write_graphs
 from edgespec.export.recipe import Recipe
-from edgespec.export.weight_file import write_weights
+from edgespec.export.weight_file import widened_when_plain, write_weights
 from edgespec.progress import Progress, by_bytes
 
 
@@ -29,11 +29,8 @@ def write_uncalibrated(
     """Unless it is `portable`, the bundle has only what the native backend reads."""
 
     def write(source: Checkpoint, role: Role, weights: Precision | None, kv: str) -> StoredModel:
-        precision, wider = weights or "int4", dict[str, Precision]()
-        if precision == "int4":  # plain rounding harms these most
-            wider = dict.fromkeys(
-                (*tables(source.tensor_names), head_name(source.tensor_names)), "int8"
-            )
+        precision = weights or "int4"
+        wider = widened_when_plain(source.tensor_names) if precision == "int4" else {}
         wider |= kept_precisions(source, weights)
         tensors = round_model(source, role, precision, source.round, wider)
         model = with_cache(tensors.description, kv)

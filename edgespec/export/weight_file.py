@@ -1,7 +1,7 @@
 """Writes a model's weight file a slab of rows at a time, so that memory does not grow with it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, Protocol
@@ -17,6 +17,7 @@ from edgespec.bundle.layout import (
     Shape,
     head_name,
     is_delicate,
+    tables,
     tensor_shapes,
 )
 from edgespec.bundle.manifest import Precision, StoredModel, Tensor
@@ -86,6 +87,11 @@ def place_tensors(
     if unfit := set(chosen.values()).difference(MATRIX_PRECISIONS, ["mxfp4"]):
         raise UsageError(f"weights can be {', '.join(MATRIX_PRECISIONS)}, not {min(unfit)}")
     return place_in_order(shapes, chosen)
+
+
+def widened_when_plain(tensor_names: Container[str]) -> dict[str, Precision]:
+    """The matrices that rounding to 4 bits harms most, if nothing is calibrated."""
+    return dict.fromkeys((*tables(tensor_names), head_name(tensor_names)), "int8")
 
 
 def place_in_order(

@@ -1,6 +1,7 @@
 """GGUF files that hold only a draft head: Gemma 4's assistant, or Qwen3.5's drafting layer."""
 
 from edgespec.bundle.layout import MTP, tensor_shapes
+from edgespec.errors import UsageError
 from edgespec.gguf.header import GgufHeader
 from edgespec.gguf.layout import ASSISTANT
 from edgespec.gguf.settings import Keys
@@ -12,6 +13,11 @@ def is_head(header: GgufHeader) -> bool:
     drafts = any(name.endswith(".nextn.eh_proj.weight") for name in header.tensors)
     is_alone = not any(name.startswith("blk.0.") for name in header.tensors)
     return header.get("general.architecture", str) == ASSISTANT or (drafts and is_alone)
+
+
+def refuse_head(header: GgufHeader) -> None:
+    if is_head(header):
+        raise UsageError(f"{header.path} is only a draft head: name it as the draft of its model")
 
 
 def read_gguf_head(header: GgufHeader, target: Source) -> DraftHead:

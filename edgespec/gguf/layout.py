@@ -118,9 +118,9 @@ def _checked_keys(header: GgufHeader) -> Keys:
     if "token_embd.weight" not in header.tensors:
         raise header.damage("it lacks token_embd.weight")
     keys, known = Keys(header, kind), _SETTINGS | ARCHITECTURES[kind]
-    for key, value in header.metadata.items():
+    for key in header.metadata:  # not its items, which would unpack the merges
         owner, _, setting = key.partition(".")
-        if owner == kind and setting not in known and value != _NEUTRAL.get(setting):
+        if owner == kind and setting not in known and header.metadata[key] != _NEUTRAL.get(setting):
             raise keys.lacking(f"the setting {key!a:.80}")
     return keys
 

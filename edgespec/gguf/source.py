@@ -18,7 +18,7 @@ from edgespec.bundle.tables import Tables, read_tables_file
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.gguf import keys, trial, vocabulary
 from edgespec.gguf.header import GgufHeader, read_header
-from edgespec.gguf.heads import is_head
+from edgespec.gguf.heads import refuse_head
 from edgespec.gguf.tensors import architecture_of, native_tensors
 from edgespec.gguf.tokenizer import LlamaTokenizer
 from edgespec.integrity import OpenFile
@@ -45,8 +45,7 @@ class GgufFile:
         self.header.check_ours()
         if self.header.get("general.architecture", str) == keys.TRIMMED_ARCHITECTURE:
             raise UsageError(f"{path} is only a part of a draft: name its folder")
-        if is_head(self.header):
-            raise UsageError(f"{path} is only a draft head: name it as the draft of its model")
+        refuse_head(self.header)
         self.facts = _facts(self.header)
         self.trusted = keys.SEAL in self.header.metadata and self.header.is_as_exported
         self.trimmed = read_header(trimmed) if trimmed else None

@@ -39,17 +39,23 @@ class PromptCache:
     def take(self, prompt: Sequence[int], live: Sequence[CachedSequence]) -> CachedSequence:
         """A sequence that has as much of the prompt as any, for the caller to rewind."""
         room = self._most - len(live) - 1
-        reused = max((each.reusable_length(prompt) for each in (*self._idle, *live)), default=0)
-        least = reused + _WORTH_READING
-        if self.folder and len(prompt) > least:
-            restored = self._new_sequence()
-            if blocks := self.folder.find(restored, prompt[:-1], least):
-                self._keep_latest(room)
-                if self.folder.restore(restored, prompt[:-1], blocks) >= least:
-                    return restored
-        sequence = self._from_memory(prompt, live)
+        sequence = self._from_folder(prompt, live, room) or self._from_memory(prompt, live)
         self._keep_latest(room)
         return sequence
+
+    def _from_folder(
+        self, prompt: Sequence[int], live: Sequence[CachedSequence], room: int
+    ) -> CachedSequence | None:
+        if not self.folder:
+            return None
+        reused = max((each.reusable_length(prompt) for each in (*self._idle, *live)), default=0)
+        if len(prompt) <= (least := reused + _WORTH_READING):
+            return None
+        restored = self._new_sequence()
+        if not (blocks := self.folder.find(restored, prompt[:-1], least)):
+            return None
+        self._keep_latest(room)
+        return restored if self.folder.restore(restored, prompt[:-1], blocks) >= least else None
 
     def _from_memory(self, prompt: Sequence[int], live: Sequence[CachedSequence]) -> CachedSequence:
         known = [*self._idle[::-1], *live]

@@ -11,6 +11,7 @@ from edgespec.errors import EdgespecError, UsageError
 from edgespec.runtime.settings import Settings
 from edgespec.sources import Source
 from edgespec.text.codec import PromptTooLong
+from edgespec.text.contract import encode_as_text
 from edgespec.text.conversation import Conversation
 from edgespec.text.grammar import Grammar, GrammarFactory, Part, grammar_part, schema_part
 from edgespec.text.guide import Guide, Rules
@@ -96,9 +97,7 @@ class Requests:
         codec.check_size(text, max(room, 1))
 
         def encode(part: str) -> list[int]:
-            ids = tokenizer.encode(part, False)
-            is_plain = raw or codec.control_tokens.isdisjoint(ids)
-            return ids if is_plain else tokenizer.encode_parts([part], codec.control_tokens)
+            return encode_as_text(tokenizer, part, frozenset() if raw else codec.control_tokens)
 
         def spells_it(ids: list[int]) -> bool:
             return b"".join(map(tokenizer.token_bytes, ids)) == text.encode()

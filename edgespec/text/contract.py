@@ -58,6 +58,12 @@ def hidden_ids(added: Mapping[int, Added]) -> frozenset[int]:
     return frozenset(id for id, (text, special) in added.items() if special and text not in shown)
 
 
+def encode_as_text(tokenizer: Tokenizer, text: str, controls: frozenset[int]) -> list[int]:
+    """`encode_parts` builds a twin of the tokenizer, so it runs only where it must."""
+    ids = tokenizer.encode(text, False)
+    return ids if controls.isdisjoint(ids) else tokenizer.encode_parts([text], controls)
+
+
 def check_unicode(text: str) -> None:
     """Refuses lone surrogates, which is how Python holds bytes that were not UTF-8."""
     try:

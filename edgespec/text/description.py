@@ -11,13 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from edgespec.errors import EdgespecError
+from edgespec.errors import MALFORMED, EdgespecError
 from edgespec.text.contract import GPT2_WORDS
 
 Description = dict[str, Any]
 
 LARGE_VOCABULARY = 190_000  # tokens, as in Gemma, Qwen3.5 and gpt-oss
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class TokenizerFile(Protocol):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError, UsageError, how_to_get
-from edgespec.text.contract import Tokenizer
+from edgespec.text.contract import Tokenizer, encode_as_text
 from edgespec.text.description import (
     Description,
     TokenizerFile,
@@ -116,8 +116,7 @@ class _Lent:
 
     def __call__(self, text: bytes) -> list[int]:
         """Forced text must stay as it is, whatever the tokenizer would normalise."""
-        if not self._controls.isdisjoint(ids := self._tokenizer.encode(text.decode(), False)):
-            ids = self._tokenizer.encode_parts([text.decode()], self._controls)  # builds a twin
+        ids = encode_as_text(self._tokenizer, text.decode(), self._controls)
         if b"".join(map(self._tokenizer.token_bytes, ids)) == text:
             return ids
         return [self._bytes[byte] for byte in text if byte in self._bytes]

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from edgespec.errors import EdgespecError
+from edgespec.errors import MALFORMED, EdgespecError
 from edgespec.export.hf.settings import Settings, read_json, read_text
 from edgespec.text.codec import TextCodec, usable_sampling
 from edgespec.text.description import (
     LARGE_VOCABULARY,
-    MALFORMED,
     Description,
     InMemory,
     TokenizerFile,

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle.layout import tensor_shapes
-from edgespec.errors import EdgespecError, UsageError
+from edgespec.errors import EdgespecError
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.hf.parts import Part
 from edgespec.gguf import vocabulary
 from edgespec.gguf.convert.blocks import from_blocks
 from edgespec.gguf.header import read_header
-from edgespec.gguf.heads import is_head
+from edgespec.gguf.heads import refuse_head
 from edgespec.gguf.tensors import FLOATS, Rows, architecture_of, find_rows
 from edgespec.quant.grid import Quantized
 
@@ -59,8 +59,7 @@ class _Dequantized:
 def open_gguf_checkpoint(path: Path) -> Checkpoint:
     header = read_header(path)
     header.check_ours()
-    if is_head(header):
-        raise UsageError(f"{path} is only a draft head: name it as the draft of its model")
+    refuse_head(header)
     architecture = architecture_of(header)
     found = find_rows(header, architecture, tensor_shapes(architecture))
     return Checkpoint(

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from edgespec.backends.choice import Hardware
 from edgespec.bundle.kinds import Name, gguf_path, hub_id, kind_of
-from edgespec.bundle.layout import head_name, is_delicate, is_optional, tables, tensor_shapes
+from edgespec.bundle.layout import is_delicate, is_optional, tensor_shapes
 from edgespec.bundle.manifest import Precision, StoredModel
 from edgespec.errors import UsageError
 from edgespec.export.hf import hub
 from edgespec.export.hf.architecture import decoder_settings, read_architecture
 from edgespec.export.hf.settings import Settings, read_json
-from edgespec.export.weight_file import place_in_order
+from edgespec.export.weight_file import place_in_order, widened_when_plain
 from edgespec.finding import Finder, find_bundle
 from edgespec.gguf.source import GgufFile
 from edgespec.names import locate
@@ -46,9 +46,9 @@ def _as_rounded(name: Name) -> StoredModel:
         for tensor, shape in tensor_shapes(a).items()
         if not is_optional(tensor) or (tensor == "head" and not is_tied)
     }
-    wider = {*tables(shapes), head_name(shapes)}
+    wider = widened_when_plain(shapes)
     precisions: dict[str, Precision] = {
-        tensor: "f16" if is_delicate(tensor) else "int8" if tensor in wider else "int4"
+        tensor: "f16" if is_delicate(tensor) else wider.get(tensor, "int4")
         for tensor, shape in shapes.items()
         if len(shape) == 2
     }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgespec.device import cpu_name, default_threads, memory_bytes
-from edgespec.errors import EdgespecError, UsageError
+from edgespec.errors import MALFORMED, EdgespecError, UsageError
 from edgespec.options import check_number
 from edgespec.report.estimate.speeds import Speeds, measure_speeds
 
@@ -36,14 +36,7 @@ def read_profile(path: Path, types: Collection[str]) -> Profile:
             raise UsageError(f"{path} has over {_MAX_BYTES >> 20} MB, so it is no device's profile")
     try:
         return _checked(json.loads(content), types)
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-        EdgespecError,
-    ) as error:
+    except (*MALFORMED, EdgespecError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise UsageError(
             f"{path} is no usable profile: {cause:.200}. Make one on that device, with edgespec "

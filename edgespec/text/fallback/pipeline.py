@@ -5,10 +5,10 @@ import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from edgespec.errors import EdgespecError
+from edgespec.errors import MALFORMED, EdgespecError
 from edgespec.text.aliases import Aliases, Twin
 from edgespec.text.contract import Added, Tokenizer, check_unicode, hidden_ids
-from edgespec.text.description import MALFORMED, TokenizerFile, read_description, unreadable
+from edgespec.text.description import TokenizerFile, read_description, unreadable
 from edgespec.text.fallback.added import AddedTokens
 from edgespec.text.fallback.bpe import BytePairs
 from edgespec.text.fallback.components import Component, Unsupported, flatten
