@@ -40,6 +40,7 @@ from edgespec.progress import Listener, Progress, in_steps, on_terminal, silent
 from edgespec.runtime.model import Model
 from edgespec.runtime.prompt_cache import MAX_CONVERSATIONS
 from edgespec.runtime.prompt_folder import PromptFolder
+from edgespec.runtime.speculate.costs import MAX_ROWS
 from edgespec.sources import Bundled, Source
 
 P = ParamSpec("P")
@@ -117,6 +118,13 @@ class Loading:
         between(1, 2**63),
         metavar="BYTES",
     )
+    step_rows: int | None = option(
+        None,
+        "On onnx, pad each step to this many tokens, so that speculation changes none. By default, "
+        "the fastest number, or 1 on the cpu provider.",
+        whole(1, MAX_ROWS),
+        metavar="N",
+    )
     progress: Listener | None = option(
         None,
         "Called with a stage's name, the steps done, and the steps in all.",
@@ -130,7 +138,7 @@ class Loading:
     def open(self, progress: Progress = silent) -> Model:
         told = silent if self.progress is None else in_steps(self.progress)
         progress = progress if self.progress is None else told
-        hardware = Hardware(self.backend, self.provider, self.threads, told)
+        hardware = Hardware(self.backend, self.provider, self.threads, told, self.step_rows)
         adapter = Adapter(self.lora) if self.lora else None
         limit = MemoryLimit(self.max_memory) if self.max_memory else None
         if limit and (

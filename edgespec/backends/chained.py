@@ -1,6 +1,6 @@
 """A backend over an engine that holds a single line of tokens. Each branch costs a pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -46,24 +46,35 @@ class Chained(SingleSequence):
         return self._line.cache_bytes(self.length)
 
     def _forward(self, segment: Segment) -> Logits:
-        tokens, parents, outputs = segment.tokens, segment.parents, segment.outputs
-        first, silent = len(self._pending), len(tokens) - outputs
+        logits, done = np.empty((segment.outputs, self._line.head_rows), np.float32), 0
+        for tokens, start, outputs in self._passes(segment):
+            self._line.run(tokens, start, logits[done : (done := done + outputs)])
+        return logits
+
+    def _passes(self, segment: Segment) -> Iterator[tuple[list[int], int, int]]:
+        """The tokens to append, where they start, and how many of the last are outputs."""
+        tokens, parents = segment.tokens, segment.parents
+        first, silent = len(self._pending), len(tokens) - segment.outputs
         self._tree.extend(parents, self.context)
         self._pending += tokens
-        logits = np.empty((outputs, self._line.head_rows), np.float32)
         starts = [row for row, parent in enumerate(parents) if not row or parent != first + row - 1]
         for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True):
-            wanted = logits[max(start - silent, 0) : max(stop - silent, 0)]
-            self._reach(self._line_to(first + stop - 1), wanted)
-        return logits
+            outputs = max(stop - max(start, silent), 0)
+            yield from self._reach(self._line_to(first + stop - 1), outputs)
+
+    def _pass_end(self, start: int) -> int:
+        return start + self.prompt_rows
 
     def commit(self, path: Sequence[int]) -> None:
         if not self._tree.is_chain(path):
             raise ValueError("the path is not a chain of pending nodes")
         self._committed += [self._pending[node] for node in path]
-        self.truncate(self.length)
+        self._keep(self.length)
 
     def truncate(self, length: int) -> int:
+        return self._keep(length)
+
+    def _keep(self, length: int) -> int:
         del self._committed[max(length, 0) :]
         self._pending, self._tree = [], PendingTree(self.length)
         if not self._committed:  # a cold start must not find old tokens in the engine
@@ -80,15 +91,14 @@ class Chained(SingleSequence):
             node = self._tree.parents[node]
         return self._committed + path[::-1]
 
-    def _reach(self, line: list[int], logits: Logits) -> None:
-        held, silent = self._held, len(line) - len(logits)
+    def _reach(self, line: list[int], outputs: int) -> Iterator[tuple[list[int], int, int]]:
+        held, silent = self._held, len(line) - outputs
         shared = min(len(held), silent)
         if held[:shared] != line[:shared]:
             shared = next(i for i, (a, b) in enumerate(zip(held, line, strict=False)) if a != b)
         if shared < len(held):
             del held[self._line.rewind(shared) :]
         while (start := len(held)) < len(line):
-            stop = min(start + self.prompt_rows, len(line))
-            wanted = logits[max(start - silent, 0) : max(stop - silent, 0)]
-            self._line.run(line[start:stop], start, wanted)
+            stop = min(self._pass_end(start), len(line))
+            yield line[start:stop], start, max(stop - max(start, silent), 0)
             held += line[start:stop]

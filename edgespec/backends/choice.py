@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, cast
 
 from edgespec.backends.contract import Backend
 from edgespec.backends.native.extension import chosen_kernels, why_not_native
-from edgespec.backends.onnx.graphs import PACKING_SINCE
+from edgespec.backends.onnx.graphs import PACKING_SINCE, Graphs
+from edgespec.backends.onnx.providers import CPU, find_provider
 from edgespec.bundle.architecture import Architecture
 from edgespec.bundle.graph_names import PACKED
 from edgespec.bundle.kinds import Kind
@@ -56,9 +57,10 @@ class Hardware:
         provider: str | None = None,
         threads: int | None = None,
         progress: Progress = silent,
+        step_rows: int | None = None,
     ) -> None:
         """`progress` hears of the loading of weights."""
-        self._progress = progress
+        self._progress, self.step_rows = progress, step_rows
         if backend == "native" and provider not in (None, "cpu"):
             raise UsageError(f"the native backend runs on the CPU, not on {provider!r}")
         self.backend, self.provider, self.threads = backend, provider, threads or default_threads()
@@ -131,17 +133,18 @@ class Hardware:
 
     def _open_onnx(self, source: Bundled, context: int, kv: str | None) -> Backend:
         from edgespec.backends.onnx.backend import OnnxBackend
+        from edgespec.backends.onnx.opening import open_padded
+        from edgespec.backends.onnx.padded import PaddedBackend
 
         check_has_graphs(source.model.source, source.model.architecture)
         if kv in ("int4", "zipcache"):
             raise UsageError(f"kv={kv} needs the native backend; onnx takes auto, int8 or f16")
-        backend = OnnxBackend(
-            source.bundle,
-            source.model,
-            threads=self.threads,
-            context=context,
-            provider=self.provider,
-        )
+        provider = find_provider(self.provider)
+        graphs = Graphs(source.bundle, source.model, self.threads, provider)
+        if provider.name == CPU.name and (self.step_rows or 1) == 1:
+            backend: OnnxBackend | PaddedBackend = OnnxBackend(graphs, context)
+        else:
+            backend = open_padded(graphs, context, self.step_rows)[0]
         if kv == "int8" and backend.graph != PACKED:
             raise UsageError(
                 "on onnx, kv=int8 needs a bundle exported with int4 weights or --kv int8 (by this "

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol, Self, runtime_checkable
 
@@ -23,6 +23,27 @@ class Step(IntEnum):
     SKIP = 2
     ADAPT = 3  # adds the adapter's estimate instead
     CARRY = 4  # adds that, and a share of the miss that it takes over from its parent
+
+
+class Shortlist(Protocol):
+    """A row's likeliest tokens. The rest stays on a device, until the backend's next pass."""
+
+    @property
+    def tokens(self) -> NDArray[np.intp]: ...
+
+    @property
+    def logprobs(self) -> Logits:
+        """Descending."""
+
+    @property
+    def vocabulary(self) -> int: ...
+
+    def whole(self) -> Logits:
+        """Fetch the row's logits."""
+
+
+Row = Logits | Shortlist
+Scores = Logits | list[Shortlist]  # a row for each output
 
 
 class Cache(Protocol):
@@ -88,6 +109,7 @@ class Segment:
     parents: Sequence[int]
     outputs: int  # the last tokens, whose logits are wanted
     steps: Steps | None = None  # only for a backend that `SkipsLayers`
+    is_prefill: bool = field(default=False, kw_only=True)
     # The rest only for `native`.
     stream: NDArray[np.float32] | None = None  # [tokens, hidden]: the embeddings, then the result
     # Layers, whose outputs are wanted. One past the last is the final norm.
@@ -105,7 +127,9 @@ class Backend(Protocol):
     context: int  # the most positions that one sequence may hold
     prompt_rows: int  # the best number of prompt tokens for one pass
     trees: bool  # whether branches share a pass; if not, each costs one of its own
-    batch_invariant: bool  # whether a row's logits have the same bits in any pass
+    batch_invariant: bool  # whether a row's logits have the same bits whatever rows follow it
+    # If not 0, a pass covers one block of positions: this many, or `prompt_rows` in a prefill.
+    step_rows: int
     row_counts: tuple[int, ...]  # ascending, if a pass is padded to one of a few sizes
     max_sequences: int  # at a time. Above 1, each has a `SharedCache`
     checkpoint_bytes: int  # that a sequence may spend on checkpoints; 0 if it needs none
@@ -121,6 +145,9 @@ class Backend(Protocol):
 
     def run(self, batch: Sequence[Segment]) -> list[Logits]:
         """One pass. Returns [outputs, the head's rows] for each segment."""
+
+    def run_to_choose(self, batch: Sequence[Segment]) -> Sequence[Scores]:
+        """The same, for a caller that can mostly do with each row's likeliest tokens."""
 
     def close(self) -> None: ...
 
@@ -143,7 +170,7 @@ class SingleSequence(Backend, Cache, ABC):
     """An engine that has one cache, and so is its own. A new cache ends the one before."""
 
     batch_invariant, max_sequences, checkpoint_bytes = False, 1, 0
-    is_recurrent = False
+    is_recurrent, step_rows = False, 0
     expert_costs: Sequence[float] = ()
     _vocabulary: int
 
@@ -157,7 +184,10 @@ class SingleSequence(Backend, Cache, ABC):
 
     def run(self, batch: Sequence[Segment]) -> list[Logits]:
         (segment,) = batch
-        return [self.forward(segment.tokens, segment.parents, segment.outputs, segment.steps)]
+        return [self._forward(self._checked(segment))]
+
+    def run_to_choose(self, batch: Sequence[Segment]) -> Sequence[Scores]:
+        return self.run(batch)
 
     def forward(
         self,
@@ -166,14 +196,18 @@ class SingleSequence(Backend, Cache, ABC):
         outputs: int,
         steps: Steps | None = None,
     ) -> Logits:
-        if len(tokens) != len(parents) or not 0 <= outputs <= len(tokens):
-            raise ValueError("each token needs a parent, and outputs cannot outnumber tokens")
-        if not all(0 <= token < self._vocabulary for token in tokens):
-            raise EdgespecError(f"token ids must be from 0 to {self._vocabulary - 1}")
-        return self._forward(Segment(self, tokens, parents, outputs, steps))
+        return self.run([Segment(self, tokens, parents, outputs, steps)])[0]
 
     def end_prompt(self) -> None:
         return
+
+    def _checked(self, segment: Segment) -> Segment:
+        count = len(segment.tokens)
+        if count != len(segment.parents) or not 0 <= segment.outputs <= count:
+            raise ValueError("each token needs a parent, and outputs cannot outnumber tokens")
+        if not all(0 <= token < self._vocabulary for token in segment.tokens):
+            raise EdgespecError(f"token ids must be from 0 to {self._vocabulary - 1}")
+        return segment
 
     @abstractmethod
     def _forward(self, segment: Segment) -> Logits: ...

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edgespec.backends.contract import Logits
+from edgespec.backends.contract import Logits, Row, Scores
 from edgespec.backends.native.extension import why_not_native
 
 Top = tuple[list[list[int]], list[list[float]]]  # [rows][k]: columns, and log-probabilities
@@ -30,5 +30,17 @@ else:
     _top = _top_in_numpy
 
 
-def top_tokens(logits: Logits, k: int) -> Top:
-    return _top(logits, min(k, logits.shape[1]))
+def top_tokens(scores: Scores, k: int, columns: int | None = None) -> Top:
+    """Among the first `columns`."""
+    if isinstance(scores, np.ndarray):
+        logits = scores[:, :columns]
+        return _top(logits, min(k, logits.shape[1]))
+    kept = [row.tokens < columns if columns else slice(None) for row in scores]
+    return (
+        [row.tokens[each][:k].tolist() for row, each in zip(scores, kept, strict=True)],
+        [row.logprobs[each][:k].tolist() for row, each in zip(scores, kept, strict=True)],
+    )
+
+
+def whole(row: Row) -> Logits:
+    return row if isinstance(row, np.ndarray) else row.whole()

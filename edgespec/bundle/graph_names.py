@@ -5,15 +5,23 @@ import re
 FUSED = "fused"  # GroupQueryAttention, which appends to the cache in place
 PACKED = "packed"  # the same with an int8 cache, whose channels have calibrated scales
 PLAIN = "plain"  # attention in basic operators; reads the cache and returns the new entries
-RESIDENT = "resident"  # the same, but returns the whole cache, which can so stay on a device
+HALF = "plain-f16"  # the same in float16, cache and all
+DENSE = "dense-f16"  # that with no integer operators: the weights are expanded as it loads
+CHAIN = "chain-f32"  # fused operators that read no shapes, and so can be captured. No trees
+HALF_CHAIN = "chain-f16"
 FIXED = "fixed"  # plain graphs with no free sizes, for NPUs
+HALVES = (HALF, DENSE, HALF_CHAIN)
+CHAINS = (HALF_CHAIN, CHAIN)
 FIXED_SPARE_SLOTS = 128  # of a fixed cache, for draft tokens when the context is nearly full
 
 TOKENS = "tokens"  # int64 [rows]
 POSITIONS = "positions"  # int64 [rows]
 LOGIT_ROWS = "logit_rows"  # int64 [outputs]
 LOGITS = "logits"  # float32 [outputs, head rows]
-KEPT = "kept"  # resident: int64 [capacity], the stored entries that the mask's slots begin with
+LAST_SLOT = "last_slot"  # chain: int32 [1], where the last row goes in the cache
+SLOTS = "slots"  # chain: int32 [1], more than that. It is read on the host
+TOP = "top"  # chain: float32 [outputs, 2 * SHORTLIST]: the highest probabilities, then their ids
+SHORTLIST = 64
 RUNS = "runs"  # gated: bool [sublayers]
 ADAPTS = "adapts"  # gated, with adapters: bool [sublayers], whose estimates are wanted
 CARRIED = "carried"  # float32 [adapters, rows, hidden]: the misses that skipping rows take over
@@ -21,6 +29,16 @@ MISSES = "misses"  # the same shape: each update less its estimate, where both r
 
 # What a mask adds to the score of a hidden slot. It is finite in float16, which some providers use.
 HIDDEN = -30000.0
+
+
+def crop(kind: str) -> str:
+    """A chain graph's helper, which cuts a part out of a tensor and pads it, on the device."""
+    return kind.replace("chain", "crop")
+
+
+def rope_tables(rotary: int) -> tuple[str, str]:
+    """Chain: [capacity, pairs], for that one of the architecture's rotaries."""
+    return f"cosines.{rotary}", f"sines.{rotary}"
 
 
 def gated(kind: str) -> str:
@@ -59,7 +77,7 @@ def mask(window: int) -> str:
 
 
 def cache_inputs(layer: int) -> tuple[str, str]:
-    """[1, kv_heads, capacity, head_dim]: int8 in the packed graph, or else float32."""
+    """[1, kv_heads, capacity, head_dim]: int8 in the packed graph, or else its floats."""
     return f"past_key.{layer}", f"past_value.{layer}"
 
 

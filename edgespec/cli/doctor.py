@@ -8,7 +8,7 @@ from typing import Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-from edgespec.backends.onnx.agreement import describe
+from edgespec.backends.onnx.placement import Placement
 from edgespec.bundle.reading import verified
 from edgespec.cli.flags import AsJson
 from edgespec.cli.terminal import progress_display
@@ -69,7 +69,12 @@ def doctor(
 def _verdict(check: ProviderCheck) -> str:
     if check.logit_error is None:
         return f"refused: {check.refusal}"
-    return f"the {check.graph} graph: {describe(check.placement, check.logit_error)}"
+    placed = Placement(check.placement, check.weight_share or 0).describe()
+    return (
+        f"the {check.graph} graph, in steps of {check.step_rows} rows: {placed}; logits within "
+        f"{check.logit_error:.2%} of the CPU's; speculation "
+        + ("changes no bit" if check.is_exact else "can change tokens")
+    )
 
 
 def _machine_facts(machine: Machine) -> Facts:

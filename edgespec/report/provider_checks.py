@@ -1,6 +1,5 @@
 """Tries each installed provider against the CPU, on a bundle or on a small random model."""
 
-import contextlib
 import tempfile
 import zlib
 from collections.abc import Sequence
@@ -10,7 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.onnx.backend import OnnxBackend
+from edgespec.backends.onnx.graphs import Graphs
+from edgespec.backends.onnx.opening import open_padded
+from edgespec.backends.onnx.providers import find_provider
 from edgespec.bundle.architecture import Architecture, Layer, Rotary
 from edgespec.bundle.layout import is_optional, tensor_shapes
 from edgespec.bundle.manifest import Bundle, Manifest, Text
@@ -23,6 +24,9 @@ class ProviderCheck:
     graph: str | None = None
     placement: dict[str, int] = field(default_factory=dict)  # nodes, by the provider that ran them
     logit_error: float | None = None  # against the CPU's, as a share of their spread
+    weight_share: float | None = None  # of the bytes that a pass reads, on the provider
+    step_rows: int | None = None
+    is_exact: bool | None = None  # whether speculation leaves every bit as it is
 
 
 def check_providers(
@@ -39,13 +43,19 @@ def _check(name: str, bundle: Bundle, threads: int) -> ProviderCheck:
     target = bundle.manifest.target
     context = target.architecture.context
     try:
-        backend = OnnxBackend(
-            bundle, target, threads=threads, context=context, provider=name, checked=False
-        )
-        with contextlib.closing(backend):
-            return ProviderCheck(None, backend.graph, backend.placement, backend.compare_with_cpu())
+        graphs = Graphs(bundle, target, threads, find_provider(name))
+        backend, found = open_padded(graphs, context, afresh=True)
     except EdgespecError as error:
         return ProviderCheck(str(error))
+    backend.close()
+    return ProviderCheck(
+        graph=backend.graph,
+        placement=found.placement.nodes,
+        logit_error=found.logit_error,
+        weight_share=found.placement.weight_share,
+        step_rows=backend.step_rows,
+        is_exact=backend.batch_invariant,
+    )
 
 
 class _RandomWeights:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from edgespec.backends.contract import Logits, Segment
-from edgespec.backends.top import log_softmax
+from edgespec.backends.contract import Row, Scores, Segment
+from edgespec.backends.top import log_softmax, whole
 from edgespec.errors import EdgespecError
 from edgespec.runtime.early_exit import Schedule
 from edgespec.runtime.request import Request
@@ -155,14 +155,16 @@ class Answer:
             return self.sequence.chain(part, int(is_last))
         tree: Tree | None = Tree([root_of(self._history)])
         if planner := self._planner:
-            tree = planner.propose(self._history, self._end - len(self._history), company)
+            tree = planner.propose(
+                self._history, self._end - len(self._history), company, self.sequence.step_room()
+            )
             self._draft_passes += planner.draft_passes
         if tree is None:
             return None
         self._tree = tree
         return self.sequence.segment(tree.tokens, tree.parents, len(tree.tokens))
 
-    def accept(self, logits: Logits | None, timing: PassTime, started: float) -> None:
+    def accept(self, logits: Scores | None, timing: PassTime, started: float) -> None:
         assert self.sequence
         chunk, prefilling, clock = None, self.is_prefilling, self._speculation.clock
         try:
@@ -185,7 +187,7 @@ class Answer:
             else:
                 self._publish(replace(chunk, **vars(self._reader.push(chunk.text))))
 
-    def _accept_tree(self, sequence: CachedSequence, logits: Logits, timing: PassTime) -> Chunk:
+    def _accept_tree(self, sequence: CachedSequence, logits: Scores, timing: PassTime) -> Chunk:
         """Each token is chosen as plain decoding would. Drafts only decide how far a pass goes."""
         tree, history, path = self._tree, self._history, list[int]()
         row: int | None = 0
@@ -201,7 +203,7 @@ class Answer:
         return self._chunk(history[-len(path) :], [logits[row] for row in path])
 
     def _accept_prefill(
-        self, sequence: CachedSequence, logits: Logits, seconds: float
+        self, sequence: CachedSequence, logits: Scores, seconds: float
     ) -> Chunk | None:
         part = self._prefill.popleft()
         sequence.commit(range(len(part)), part)
@@ -231,7 +233,7 @@ class Answer:
         (reader := self._request.reader()).push("".join(chunk.text for chunk in self.chunks))
         return text, reader
 
-    def _chunk(self, tokens: list[int], logits: list[Logits]) -> Chunk:
+    def _chunk(self, tokens: list[int], logits: list[Row]) -> Chunk:
         text, kept = "", 0
         while kept < len(tokens) and not self._text.stopped:
             if tokens[kept] not in self._stop_tokens:
@@ -289,8 +291,11 @@ class Answer:
         )
 
 
-def _logprob(token: int, logits: Logits, count: int) -> TokenLogprob:
-    logprobs = log_softmax(logits)
+def _logprob(token: int, row: Row, count: int) -> TokenLogprob:
+    if not isinstance(row, np.ndarray) and count <= len(row.tokens) and token in row.tokens:
+        listed = dict(zip(row.tokens.tolist(), row.logprobs.tolist(), strict=True))
+        return TokenLogprob(token, listed[token], list(listed.items())[:count])
+    logprobs = log_softmax(logits := whole(row))
     best = np.argpartition(-logprobs, min(count, len(logits) - 1))[:count].tolist()
     best.sort(key=lambda other: (-logprobs[other], other))
     return TokenLogprob(token, float(logprobs[token]), [(t, float(logprobs[t])) for t in best])

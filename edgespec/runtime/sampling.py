@@ -13,7 +13,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.contract import Logits
+from edgespec.backends.contract import Logits, Row, Shortlist
+from edgespec.backends.top import log_softmax, whole
 from edgespec.errors import EdgespecError
 from edgespec.runtime.settings import BAN, Settings
 from edgespec.text.guide import Guide
@@ -22,6 +23,8 @@ _MIXERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
 _UNIFORM_BITS = 23  # as many as float32 holds with half a step to spare
 _NOISE_SPAN = 20.0  # of such noise: a token further than this below the best cannot win
 _GREEDY_BELOW = 1e-6
+_UNLISTED = 2**32 - 1  # in place of a token, for the noise of all that a shortlist leaves out
+_SUM_ERROR = 1e-4  # of a shortlist's probabilities
 _BANNED = -1e6  # finite, so that a grammar that allows nothing else still has a way on
 
 
@@ -69,16 +72,11 @@ class Sampler:
         self._biased = np.array(list(settings.biases), np.intp)
         self._biases = np.array([b if b > -BAN else _BANNED for b in settings.biases.values()])
 
-    def choose(self, logits: Logits) -> int:
+    def choose(self, row: Row) -> int:
         """The next token, which then counts as part of the answer."""
-        logits = self._adjusted(logits)
-        if self.guide and (allowed := self.guide.allowed()) is not None:
-            logits = np.where(allowed, logits, np.float32(-np.inf))
-        token = int(logits.argmax())
-        if not math.isfinite(logits[token]):
-            raise EdgespecError("the model's output is not finite; `edgespec inspect` checks it")
-        if self.noise:
-            token = self._sample(logits, float(logits[token]), self.noise)
+        token = None if isinstance(row, np.ndarray) else self._from_shortlist(row)
+        if token is None:
+            token = self._from_logits(whole(row))
         if self.guide:
             token = self.guide.in_place_of(token)
         self.advance(token)
@@ -92,6 +90,64 @@ class Sampler:
             self._counts[token] += 1
         if self.guide:
             self.guide.advance(token)
+
+    def _from_logits(self, logits: Logits) -> int:
+        logits = self._adjusted(logits)
+        if self.guide and (allowed := self.guide.allowed()) is not None:
+            logits = np.where(allowed, logits, np.float32(-np.inf))
+        token = int(logits.argmax())
+        if not math.isfinite(largest := float(logits[token])):
+            raise EdgespecError("the model's output is not finite; `edgespec inspect` checks it")
+        if not self.noise:
+            return token
+        tokens = np.flatnonzero(logits >= largest - _NOISE_SPAN * self.temperature)
+        return self._sample(tokens, logits[tokens] - largest, self.noise)
+
+    def _from_shortlist(self, row: Shortlist) -> int | None:
+        """None if it takes the whole row. Either way, each token has its usual probability."""
+        settings, tokens, noise = self._settings, row.tokens, self.noise
+        is_adjusted = self._seen or self._counts or self._biased.size or self.guide
+        if is_adjusted or not math.isfinite(largest := float(row.logprobs[0])):
+            return None
+        if not noise:
+            return int(tokens[0])
+        gaps = row.logprobs - largest
+        unlisted = self._most_unlisted(row)
+        if 0 < settings.top_k <= len(tokens) or not unlisted:
+            return self._sample(tokens, gaps, noise)
+        if settings.top_k > 0:
+            return None
+        if settings.top_p == 1 and not settings.min_p:
+            return self._against_unlisted(row, unlisted, noise)
+        weights = np.exp(gaps / self.temperature)
+        in_nucleus = settings.top_p * (weights.sum() + unlisted) > weights.sum()
+        if in_nucleus and weights[-1] >= settings.min_p:
+            return None
+        # The unlisted cannot win, but they move the nucleus's edge, which may change the winner.
+        token = self._sample(tokens, gaps, noise)
+        return token if token == self._sample(tokens, gaps, noise, unlisted) else None
+
+    def _most_unlisted(self, row: Shortlist) -> float:
+        """A bound on their weights' sum, at this temperature, if the likeliest token weighs 1."""
+        if not (count := row.vocabulary - len(row.tokens)):
+            return 0.0
+        total = math.log(max(1 - float(np.exp(row.logprobs).sum()), 0) + _SUM_ERROR)
+        # The sum is largest with few that are as likely as the last listed, or with all alike.
+        each = float(row.logprobs[-1]) if self.temperature <= 1 else total - math.log(count)
+        bound = total - each + (each - float(row.logprobs[0])) / self.temperature
+        return math.exp(min(bound, math.log(count)))
+
+    def _against_unlisted(self, row: Shortlist, bound: float, noise: Noise) -> int:
+        """The unlisted draw as one token with all their weight. If it wins, they draw again."""
+        scores = (row.logprobs - row.logprobs[0]) / self.temperature
+        scores += noise.of_many(self._position, row.tokens)
+        margin = float(scores.max()) - noise.of_few(self._position, [_UNLISTED])[0]
+        if math.log(bound) > margin:
+            rest = (log_softmax(row.whole()) - row.logprobs[0]) / self.temperature
+            rest[row.tokens] = -np.inf
+            if np.exp(rest).sum() > math.exp(margin):
+                return int((rest + noise.of_many(self._position, np.arange(len(rest)))).argmax())
+        return int(row.tokens[scores.argmax()])
 
     def _adjusted(self, logits: Logits) -> Logits:
         settings = self._settings
@@ -110,14 +166,16 @@ class Sampler:
             logits[self._biased] += self._biases
         return logits
 
-    def _sample(self, logits: Logits, largest: float, noise: Noise) -> int:
+    def _sample(
+        self, tokens: NDArray[np.intp], gaps: Logits, noise: Noise, unlisted: float = 0.0
+    ) -> int:
+        """`gaps` are from the largest logit. `unlisted` is the weight of all other tokens."""
         top_k, top_p, min_p = self._settings.top_k, self._settings.top_p, self._settings.min_p
-        tokens = np.flatnonzero(logits >= largest - _NOISE_SPAN * self.temperature)
         if 0 < top_k < len(tokens):
-            values = logits[tokens]
-            tokens = tokens[values >= np.partition(values, -top_k)[-top_k]]
-            tokens = tokens[np.argsort(-logits[tokens], kind="stable")[:top_k]]
-        scaled = (logits[tokens] - largest) / self.temperature
+            kept = np.flatnonzero(gaps >= np.partition(gaps, -top_k)[-top_k])
+            kept = kept[np.argsort(-gaps[kept], kind="stable")[:top_k]]
+            tokens, gaps = tokens[kept], gaps[kept]
+        scaled = gaps / self.temperature
         scores = scaled + noise.of_many(self._position, tokens)
         if min_p > 0:
             scores[scaled < math.log(min_p)] = -np.inf
@@ -125,7 +183,7 @@ class Sampler:
         if top_p < 1:
             # Testing only the winner for a place in the nucleus saves sorting the vocabulary.
             weights = np.exp(scaled)
-            nucleus = top_p * weights.sum()
+            nucleus = top_p * (weights.sum() + unlisted)
             while scaled[best] < 0 and (weights * (scaled > scaled[best])).sum() >= nucleus:
                 scores[scaled <= scaled[best]] = -np.inf
                 best = scores.argmax()

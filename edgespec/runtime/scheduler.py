@@ -69,7 +69,7 @@ class Scheduler:
         batch = [segment for segment in proposed if segment]
 
         before = clock()
-        logits = iter(self._target.run(batch) if batch else ())
+        logits = iter(self._target.run_to_choose(batch) if batch else ())
         timing = PassTime(sum(len(segment.tokens) for segment in batch), clock() - before)
 
         for answer, segment in zip(answers, proposed, strict=True):

@@ -119,10 +119,16 @@ class CachedSequence:
         """Tokens that will all be committed."""
         segment = self.segment(tokens, range(-1, len(tokens) - 1), outputs)
         segment.settled, self._is_prefilling = max(len(tokens) - OPEN_TOKENS, 0), True
+        segment.is_prefill = True
         return segment
 
     def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
         return self.backend.run([self.segment(tokens, parents, outputs)])[0]
+
+    def step_room(self) -> int:
+        """How many more positions the next step can cover in one pass."""
+        rows = self.backend.step_rows
+        return rows - len(self.tokens) % rows if rows else self.backend.context
 
     def append(self, tokens: Sequence[int], outputs: int) -> Logits:
         """Run and commit one pass of tokens."""
@@ -137,9 +143,12 @@ class CachedSequence:
 
     def passes(self, tokens: Sequence[int]) -> list[Sequence[int]]:
         """Of even size, since a last short one would wait for memory."""
-        parts = []
+        parts, rows = [], self.backend.prompt_rows
+        if self.backend.step_rows:  # each fills a block
+            ends = [0, *range(rows - len(self.tokens) % rows, len(tokens), rows), len(tokens)]
+            return [tokens[first:last] for first, last in pairwise(ends) if first < last]
         for start, end in pairwise([0, *self._cuts(tokens), len(tokens)]):
-            size, count = end - start, -(-(end - start) // self.backend.prompt_rows)
+            size, count = end - start, -(-(end - start) // rows)
             ends = [start + size * i // max(count, 1) for i in range(count + 1)]
             parts += [tokens[first:last] for first, last in pairwise(ends)]
         return parts

@@ -24,7 +24,7 @@ class NativeBackend:
     name = "native"
     trees = batch_invariant = True
     row_counts: tuple[int, ...] = ()
-    max_sequences = 8
+    max_sequences, step_rows = 8, 0
     expert_costs: Sequence[float]
     model: _native.Model
 
@@ -87,6 +87,9 @@ class NativeBackend:
             parts.append((sequence, tokens, parents, logits, *extras))
         self._batch.forward(parts)
         return [part[3] for part in parts]
+
+    def run_to_choose(self, batch: Sequence[Segment]) -> list[Logits]:
+        return self.run(batch)
 
     def embeddings(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """What enters the first layer."""

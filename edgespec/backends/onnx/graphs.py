@@ -1,7 +1,13 @@
-"""Which of a model's graphs each provider runs."""
+"""A model's graphs: which ones a provider runs, and sessions on them."""
 
-from edgespec.backends.onnx.providers import CPU, Provider, onnxruntime
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from edgespec.backends.onnx.copies import private_copy
+from edgespec.backends.onnx.providers import CPU, Provider, onnxruntime, open_session
 from edgespec.bundle import graph_names as names
+from edgespec.bundle.layout import head_name
 from edgespec.bundle.manifest import Bundle, StoredModel
 from edgespec.errors import EdgespecError
 
@@ -9,13 +15,42 @@ PACKING_SINCE = (1, 27)
 _BIASES_APART_SINCE = 3  # before this bundle version, packed graphs round keys with their bias
 
 
-def choose_graph(bundle: Bundle, model: StoredModel, provider: Provider) -> str:
-    """Away from the CPU, fused attention is absent, float16 only, or wrong for a tree."""
-    if provider.name == CPU.name:
-        return cpu_graph(bundle, model)
-    if provider.device:
-        return names.RESIDENT if names.RESIDENT in model.graphs else names.PLAIN
-    return names.FIXED if any(map(names.fixed_shape, model.graphs)) else names.PLAIN
+@dataclass(frozen=True)
+class Graphs:
+    bundle: Bundle
+    model: StoredModel
+    threads: int
+    provider: Provider = CPU
+
+    @property
+    def head_rows(self) -> int:
+        return self.model.tensors[head_name(self.model.tensors)].shape[0]
+
+    def padded_kinds(self) -> list[str]:
+        """Those to try on the provider, the best first."""
+        provider, held = self.provider, self.model.graphs
+        takes_fixed = names.HALF in provider.graphs
+        if takes_fixed and any(map(names.fixed_shape, held)):
+            return [names.FIXED]
+        return [kind for kind in provider.graphs if kind in held] or [names.PLAIN]
+
+    def open(
+        self,
+        kind: str,
+        sizes: Mapping[str, int] | None = None,
+        options: Mapping[str, str] | None = None,
+    ) -> Any:
+        """`options` go to the provider, unless the user has set them."""
+        folder, model = self.bundle.folder, self.model
+        if kind not in model.graphs:
+            raise EdgespecError(f"{folder} has no {kind} ONNX graph of {model.source}")
+        if held := self.bundle.held:
+            adapters = self.bundle.manifest.adapters_of(model)
+            used = [model.weights, *model.graphs.values()]
+            used += [adapters.weights] if adapters else []
+            folder = private_copy({name: held[name] for name in used})
+        provider = replace(self.provider, options={**(options or {}), **self.provider.options})
+        return open_session(folder / model.graphs[kind], provider, self.threads, sizes)
 
 
 def fixed_shapes(model: StoredModel) -> tuple[tuple[int, ...], int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,8 +14,10 @@ from numpy.typing import NDArray
 from edgespec.backends.chained import Chained
 from edgespec.backends.contract import Backend, Logits
 from edgespec.backends.onnx import providers
-from edgespec.backends.onnx.agreement import check_agreement, check_once
+from edgespec.backends.onnx.agreement import check_agreement, probe
 from edgespec.backends.onnx.copies import private_copy
+from edgespec.backends.onnx.placement import placement
+from edgespec.backends.records import Record
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.integrity import OpenFile
 from edgespec.sources import OptimumFolder
@@ -22,6 +25,8 @@ from edgespec.sources import OptimumFolder
 _PAST = re.compile(r"past_key_values\.(\d+\.(key|value))")
 _PLAIN_INPUTS = {"input_ids", "attention_mask", "position_ids"}
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+
+_log = logging.getLogger("edgespec")
 
 
 class OptimumLine:
@@ -97,14 +102,16 @@ def open_optimum(
         return OptimumLine(graph, provider, threads, vocabulary, source.head_shape)
 
     backend = Chained(line := line_on(provider), "onnx", vocabulary, context)
-    if provider.name != providers.CPU.name:
-        placement = providers.node_placement(line.session, provider)
-
-        def check() -> float:
-            reference = Chained(line_on(providers.CPU), "onnx", vocabulary, context)
-            with contextlib.closing(reference):
-                return check_agreement(backend, reference, vocabulary, provider.name)
-
-        stamp = source.graph.resolve(), source.graph.stat().st_mtime_ns
-        check_once(source.facts.source, (stamp, providers.identity(provider)), placement, check)
+    stamp = source.graph.resolve(), source.graph.stat().st_mtime_ns
+    record = Record(stamp, providers.identity(provider))
+    if provider.name != providers.CPU.name and record.read() is None:
+        placed = placement(line.session, provider, {}).describe()
+        reference = Chained(line_on(providers.CPU), "onnx", vocabulary, context)
+        with contextlib.closing(reference):
+            expected = probe(reference, vocabulary)
+        error = check_agreement(probe(backend, vocabulary), expected, provider.name)
+        _log.warning(
+            "%s: %s; logits within %.2f%% of the CPU's", source.facts.source, placed, 100 * error
+        )
+        record.write(error)
     return backend

@@ -14,12 +14,14 @@ from edgespec.bundle.architecture import Architecture
 CAPACITY_STEP = 256
 
 
+def float_type(graph: str) -> type[np.floating]:
+    return np.float16 if graph in names.HALVES else np.float32
+
+
 class HostCache:
     def __init__(self, architecture: Architecture, graph: str) -> None:
-        mixers, dtype = (
-            architecture.attention.values(),
-            np.dtype(np.int8 if graph == names.PACKED else "f4"),
-        )
+        mixers = architecture.attention.values()
+        self.dtype = dtype = np.dtype(np.int8 if graph == names.PACKED else float_type(graph))
         # [key or value, 1, kv_heads, capacity, head_dim]
         self.layers: list[NDArray[Any]] = [
             np.zeros((2, 1, a.kv_heads, 0, a.head_dim), dtype) for a in mixers
@@ -29,14 +31,16 @@ class HostCache:
     def capacity(self, layer: int) -> int:
         return int(self.layers[layer].shape[3])
 
-    def reserve(self, layer: int, slots: int, spare: float, step: int = CAPACITY_STEP) -> None:
+    def reserve(self, layer: int, slots: int, spare: float) -> None:
         """Make room for `slots`. If that moves the entries, add a `spare` share."""
-        old, capacity = self.layers[layer], self.capacity(layer)
-        if slots > capacity:
+        if slots > (capacity := self.capacity(layer)):
             wanted = max(slots, int(capacity * (1 + spare)))
-            shape = (*old.shape[:3], wanted + -wanted % step, old.shape[4])
-            self.layers[layer] = np.zeros(shape, old.dtype)
-            self.layers[layer][..., :capacity, :] = old
+            self.resize(layer, wanted + -wanted % CAPACITY_STEP)
+
+    def resize(self, layer: int, capacity: int) -> None:
+        old, kept = self.layers[layer], min(capacity, self.capacity(layer))
+        self.layers[layer] = np.zeros((*old.shape[:3], capacity, old.shape[4]), old.dtype)
+        self.layers[layer][..., :kept, :] = old[..., :kept, :]
 
     def gather(self, layer: int, start: int, slots: Sequence[int]) -> None:
         """Move these slots, which ascend from `start` or later, to lie together from `start`."""
@@ -57,13 +61,12 @@ class Rows:
     parent_slots: Sequence[int]
     steps: Steps | None  # [sublayers], which all of them share
 
-    def inputs(self, outputs: int, padded: int = 0) -> dict[str, NDArray[Any]]:
+    def inputs(self, outputs: int) -> dict[str, NDArray[Any]]:
         count = len(self.tokens)
-        padding = np.zeros(max(padded - count, 0), np.int64)
         return {
-            names.TOKENS: np.concatenate([self.tokens, padding]),
-            names.POSITIONS: np.concatenate([self.positions, padding]),
-            names.LOGIT_ROWS: np.arange(count - outputs, count, dtype=np.int64).clip(0),
+            names.TOKENS: self.tokens,
+            names.POSITIONS: self.positions,
+            names.LOGIT_ROWS: np.arange(count - outputs, count, dtype=np.int64),
         }
 
 
@@ -137,59 +140,40 @@ class FusedPass(_OnHost):
 
 
 class PlainPass(_OnHost):
-    """The graph reads the cache's whole capacity, and its new entries are copied in afterwards."""
-
-    def __init__(
-        self,
-        open_session: Callable[[int, int], Any],
-        cache: HostCache,
-        row_counts: Sequence[int],
-        fixed_capacity: int,
-    ) -> None:
-        """With `row_counts`, a session is opened for each of them and each capacity."""
+    def __init__(self, session: Any, cache: HostCache) -> None:
         super().__init__(cache)
-        self._open_session, self._row_counts = open_session, row_counts
-        self._fixed_capacity, self._layers = fixed_capacity, range(len(cache.layers))
-        self._outputs = [names.LOGITS]
-        for layer in self._layers:
-            self._outputs += names.cache_outputs(names.PLAIN, layer)
-            cache.reserve(layer, 1, spare=0, step=fixed_capacity or CAPACITY_STEP)
-        self._sessions: dict[int, Any] = {}
-        self._compiled_capacity = 0
-        self.session = self._session_for(row_counts[0] if row_counts else 0)
+        self.session = session
 
     def run(self, rows: Rows, logits: Logits) -> None:
-        cache, count, first = self.cache, len(rows.tokens), rows.first_slot
-        if first + count > self._fixed_capacity > 0:
-            raise ValueError(f"the tree overruns the {self._fixed_capacity} slots of a fixed cache")
-        for layer in self._layers:
-            # Spare slots slow every pass, but with fixed shapes each growth is a compilation.
-            cache.reserve(layer, first + count, spare=1 if self._row_counts else 0)
-        fixed, capacity = next((n for n in self._row_counts if n >= count), 0), cache.capacity(0)
-        padded = fixed or count
-        outputs = fixed or max(len(logits), 1)  # some providers cannot make an empty tensor
+        for layer in range(len(self.cache.layers)):  # spare slots would slow every pass
+            self.cache.reserve(layer, rows.first_slot + len(rows.tokens), spare=0)
+        inputs = rows.inputs(max(len(logits), 1))
+        scores = run_plain(self.session, self.cache, inputs, rows.masks, rows.first_slot)
+        logits[...] = scores[len(scores) - len(logits) :]
 
-        inputs = rows.inputs(outputs, padded)
-        for window, mask in rows.masks.items():
-            spread = np.full((padded, capacity + padded), names.HIDDEN, np.float32)
-            spread[:count, :first] = mask[:, :first]
-            spread[:count, capacity : capacity + count] = mask[:, first:]
-            inputs[names.mask(window)] = spread[None, None]
-        cached: dict[str, NDArray[Any]] = {}
-        for layer in self._layers:
-            cached.update(zip(names.cache_inputs(layer), cache.layers[layer], strict=True))
-        scores, *new_entries = self._session_for(fixed).run(self._outputs, inputs | cached)
-        for entries, new in zip(cached.values(), new_entries, strict=True):
-            entries[:, :, first : first + count] = new[:, :, :count]
-        logits[...] = scores[outputs - len(logits) :]
 
-    def _session_for(self, rows: int) -> Any:
-        if rows and self._compiled_capacity != self.cache.capacity(0):
-            self._sessions, self.session = {}, None
-            self._compiled_capacity = self.cache.capacity(0)
-        if rows not in self._sessions:
-            self.session = self._sessions[rows] = self._open_session(rows, self._compiled_capacity)
-        return self._sessions[rows]
+def run_plain(
+    session: Any,
+    cache: HostCache,
+    inputs: dict[str, NDArray[Any]],
+    masks: Mapping[int, NDArray[np.float32]],
+    first: int,
+) -> NDArray[Any]:
+    """The graph reads the cache's whole capacity, and its new entries are copied in afterwards."""
+    count, capacity = len(inputs[names.TOKENS]), cache.capacity(0)
+    for window, mask in masks.items():
+        spread = np.full((1, 1, count, capacity + count), names.HIDDEN, cache.dtype)
+        spread[..., :first], spread[..., capacity:] = mask[:, :first], mask[:, first:]
+        inputs[names.mask(window)] = spread
+    cached: dict[str, NDArray[Any]] = {}
+    outputs = [names.LOGITS]
+    for layer, pair in enumerate(cache.layers):
+        cached.update(zip(names.cache_inputs(layer), pair, strict=True))
+        outputs += names.cache_outputs(names.PLAIN, layer)
+    scores, *new_entries = session.run(outputs, inputs | cached)
+    for entries, new in zip(cached.values(), new_entries, strict=True):
+        entries[:, :, first : first + count] = new[:, :, : capacity - first]
+    return np.asarray(scores)
 
 
 def _buffer(array: NDArray[Any]) -> tuple[str, int, type, tuple[int, ...], int]:

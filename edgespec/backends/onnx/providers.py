@@ -4,19 +4,21 @@ import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
+import io
 import os
 import platform
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from edgespec.bundle import graph_names as names
 from edgespec.errors import EdgespecError, UsageError
 
 _FATAL_ONLY = 4  # ONNX Runtime's log level; what goes wrong is raised as well
 _TELEMETRY_OFF = "ORT_DISABLE_TELEMETRY"
-_PRODUCTS = ("MatMulNBits", "MatMul", "FusedMatMul", "Gemm")
+_ON_GPUS = (*names.CHAINS, names.PLAIN)
 
 
 @dataclass(frozen=True)
@@ -25,28 +27,54 @@ class Provider:
     source: str  # what to install
     plugin: str | None = None  # the module of a package that adds it to any ONNX Runtime
     options: Mapping[str, str] = field(default_factory=dict)
+    graphs: tuple[str, ...] = (names.HALF, names.PLAIN)  # to try, the best first
+    prompt_rows: tuple[int, ...] = (64,)  # to try, likewise
     fixed_rows: int | None = None  # it compiles for fixed shapes, so every pass has this many rows
     device: str | None = None  # IO binding's name for its memory, where that is not the host's
+    capture_option: str | None = None  # it can record a pass's kernels, and replay them at once
+    settings: Mapping[str, str] = field(default_factory=dict)  # of its sessions
     memory_patterns: bool = True
     wants_original_graph: bool = False  # it has its own optimiser, which our fusions would hinder
     threads_option: str | None = None  # it has its own thread pool
 
 
-CPU = Provider("CPUExecutionProvider", "onnxruntime")
+CPU = Provider("CPUExecutionProvider", "onnxruntime", graphs=(names.CHAIN, names.PLAIN))
 # Away from a Snapdragon, the HTP library simulates one and must be told which.
 _SIMULATED_HTP = {"soc_model": "60", "htp_arch": "73"} if platform.machine() == "x86_64" else {}
 
 PROVIDERS: Mapping[str, Provider] = {
     "cpu": CPU,
-    "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu", device="cuda"),
+    "cuda": Provider(
+        "CUDAExecutionProvider",
+        "onnxruntime-gpu[cuda,cudnn]",
+        graphs=_ON_GPUS,
+        prompt_rows=(256,),
+        device="cuda",
+        capture_option="enable_cuda_graph",
+        settings={"ep.cuda.fpa_intb_gemm": "1"},  # products on tensor cores, even of a few rows
+    ),
     "directml": Provider(
-        "DmlExecutionProvider", "onnxruntime-directml", device="dml", memory_patterns=False
+        "DmlExecutionProvider",
+        "onnxruntime-directml",
+        graphs=_ON_GPUS,
+        prompt_rows=(128,),
+        device="dml",
+        memory_patterns=False,
     ),
     "coreml": Provider(
-        "CoreMLExecutionProvider", "onnxruntime on macOS", options={"ModelFormat": "MLProgram"}
+        "CoreMLExecutionProvider",
+        "onnxruntime on macOS",
+        options={"ModelFormat": "MLProgram"},
+        graphs=(names.DENSE,),
+        fixed_rows=16,
     ),
     "webgpu": Provider(
-        "WebGpuExecutionProvider", "onnxruntime-ep-webgpu", "onnxruntime_ep_webgpu", device="webgpu"
+        "WebGpuExecutionProvider",
+        "onnxruntime-ep-webgpu",
+        "onnxruntime_ep_webgpu",
+        graphs=_ON_GPUS,
+        prompt_rows=(128, 16),  # with some drivers, its attention is wrong from 32 rows up
+        device="webgpu",
     ),
     "openvino": Provider(
         "OpenVINOExecutionProvider", "onnxruntime-openvino", wants_original_graph=True
@@ -120,8 +148,8 @@ def find_provider(request: str | None) -> Provider:
         return CPU
     name, _, listed = request.partition(":")
     runtime = onnxruntime()
-    names = [*runtime.get_all_providers(), *runtime.get_available_providers()]
-    known = {own.lower(): Provider(own, "a build of onnxruntime that has it") for own in names}
+    every = [*runtime.get_all_providers(), *runtime.get_available_providers()]
+    known = {own.lower(): Provider(own, "a build of onnxruntime that has it") for own in every}
     known |= {provider.name.lower(): provider for provider in PROVIDERS.values()} | dict(PROVIDERS)
     provider = known.get(name.lower())
     if provider is None:
@@ -151,6 +179,10 @@ def open_session(
     # Otherwise the draft's threads spin while the target's work.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for key, value in provider.settings.items():
+        settings.add_session_config_entry(key, value)
+    if provider.device == "cuda":
+        _load_cuda_libraries()
     if provider.wants_original_graph:
         settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if provider.threads_option:
@@ -171,27 +203,17 @@ def open_session(
     return session
 
 
-def node_placement(session: Any, provider: Provider) -> dict[str, int]:
-    """How many nodes each provider took. The one that was asked for must have real work."""
-    if not hasattr(session, "get_provider_graph_assignment_info"):
-        raise EdgespecError(f"checking that {provider.name} takes work needs onnxruntime 1.24")
-    nodes = [
-        (part.ep_name, node.op_type)
-        for part in session.get_provider_graph_assignment_info()
-        for node in part.get_nodes()
-    ]
-    if not any(owner == provider.name and operator in _PRODUCTS for owner, operator in nodes):
-        raise EdgespecError(
-            f"{provider.name} took none of the model's matrix products, so it would run on the "
-            "CPU: the provider has no device here, or does not support these weights"
-        )
-    return dict(Counter(owner for owner, _ in nodes))
-
-
 def identity(provider: Provider) -> object:
     """What a check of its results holds for."""
     plugin = importlib.metadata.version(provider.source) if _has_plugin(provider) else None
-    return provider, plugin, onnxruntime().__version__, platform.node(), platform.release()
+    return provider, plugin, onnxruntime().__version__
+
+
+@cache
+def _load_cuda_libraries() -> None:
+    """Those that pip installs are on no search path. It prints the ones that it misses."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        onnxruntime().preload_dlls()
 
 
 def _has_plugin(provider: Provider) -> bool:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from edgespec.bundle.architecture import Architecture, Attention
 from edgespec.export.onnx.builder import GraphBuilder
-from edgespec.export.onnx.operators import Angles, Fused, Operators
+from edgespec.export.onnx.operators import Angles, Fused, Plain
 from edgespec.quant.search import Floats
 
 
@@ -36,7 +36,7 @@ def query_factors(graph: GraphBuilder, a: Architecture, positions: ir.Value) -> 
 
 
 def attention(
-    graph: GraphBuilder, ops: Operators, a: Attention, prefix: str, before: ir.Value, view: View
+    graph: GraphBuilder, ops: Fused | Plain, a: Attention, prefix: str, before: ir.Value, view: View
 ) -> list[ir.Value]:
     """The stream, and then the cache's two outputs."""
     x = ops.norm(before, prefix + "attention_norm")
@@ -64,7 +64,7 @@ def attention(
     if a.kv_source is None:
         v = ops.linear(x, prefix + ("k" if a.keys_as_values else "v"), not value_apart)
         if view.normalizes_values:
-            v = ops.unit(graph.reshape(v, 1, -1, a.head_dim))
+            v = ops.unit(graph.reshape(v, 1, -1, a.head_dim), a.head_dim)
             v = graph.reshape(v, 1, -1, a.kv_heads * a.head_dim)
         view.rows[prefix] = positioned(prefix + "k", a.kv_heads, not key_apart), v
     qkv = q, *view.rows[prefix if a.kv_source is None else f"layers.{a.kv_source}."]
@@ -77,4 +77,4 @@ def attention(
     if value_apart:
         mixed = graph.op("Add", mixed, for_each_head("v_bias"))
     update = ops.norm(ops.linear(mixed, prefix + "o"), prefix + "attention_out_norm")
-    return [graph.op("Add", before, update), *cache]
+    return [ops.residual(before, update), *cache]

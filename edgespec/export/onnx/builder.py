@@ -1,6 +1,7 @@
 """Builds an ONNX graph whose weights stay in a model's weight file."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from edgespec.bundle.graph_names import CHAINS, DENSE, HALVES, PLAIN
 from edgespec.bundle.manifest import BITS, BLOCK, Adapters, StoredModel
 
 CONTRIB = "com.microsoft"
 _OPSETS = {"": 21, CONTRIB: 1}
 _IR_VERSION = 10
 _FLOAT_TYPES = {"f16": ir.DataType.FLOAT16, "f32": ir.DataType.FLOAT}
+_CODE_TYPES = {4: ir.DataType.UINT4, 8: ir.DataType.UINT8}
 
 Dimensions = Sequence[int | str]
 
@@ -22,7 +25,11 @@ class GraphBuilder:
     def __init__(
         self, stores: Sequence[StoredModel | Adapters], name: str, sizes: Mapping[str, int]
     ) -> None:
-        """`sizes` fixes named dimensions."""
+        """`name` is the kind of graph. `sizes` fixes named dimensions."""
+        self.float = ir.DataType.FLOAT16 if name in HALVES else ir.DataType.FLOAT
+        self.is_dense = name == DENSE
+        # Without them, some releases of the CUDA provider take a table's zero to be code 0.
+        self.states_zero_points = name in (*CHAINS, PLAIN)
         self._tensors = {name: t for store in stores for name, t in store.tensors.items()}
         self._files = {name: store.weights for store in stores for name in store.tensors}
         self._sizes = sizes
@@ -34,17 +41,20 @@ class GraphBuilder:
         model = ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="edgespec")
         return bytes(ir.to_proto(model).SerializeToString())
 
-    def input(self, name: str, dtype: ir.DataType, shape: Dimensions) -> ir.Value:
+    def input(self, name: str, dtype: ir.DataType, shape: Dimensions | None) -> ir.Value:
         value = ir.Value(name=name, type=ir.TensorType(dtype), shape=self._shape(shape))
         self._graph.inputs.append(value)
         return value
 
     def output(
-        self, value: ir.Value, name: str, shape: Dimensions, dtype: ir.DataType = ir.DataType.FLOAT
+        self, value: ir.Value, name: str, shape: Dimensions | None, dtype: ir.DataType | None = None
     ) -> None:
         value.name, value.shape = name, self._shape(shape)
-        value.type = ir.TensorType(dtype)
+        value.type = ir.TensorType(dtype or self.float)
         self._graph.outputs.append(value)
+
+    def remove(self, node: ir.Node) -> None:
+        self._graph.remove(node, safe=True)
 
     def op(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.op_with_outputs(1, operator, *inputs, **attributes)[0]
@@ -87,7 +97,7 @@ class GraphBuilder:
         return self.op_with_outputs(len(otherwise), "If", condition, **branches)
 
     def floats(self, values: ArrayLike) -> ir.Value:
-        return self._constant(np.array(values, np.float32))
+        return self._constant(np.array(values, self.float.numpy()))
 
     def integers(self, values: int | Sequence[int]) -> ir.Value:
         return self._constant(np.array(values, np.int64))
@@ -99,50 +109,65 @@ class GraphBuilder:
         return value if factor == 1 else self.op("Mul", value, self.floats(factor))
 
     def to_float(self, value: ir.Value) -> ir.Value:
-        return self.op("Cast", value, to=int(ir.DataType.FLOAT))
+        return self.op("Cast", value, to=int(self.float)) if value.dtype != self.float else value
 
     def has(self, name: str) -> bool:
         return name in self._tensors
 
     def stored(self, name: str) -> ir.Value:
-        """An f16 or f32 tensor, as it is."""
+        """An f16 or f32 tensor. The runtime folds casts and the like when it loads the graph."""
         tensor = self._tensors[name]
-        return self._external(name, _FLOAT_TYPES[tensor.precision], tensor.shape, tensor.offset)
+        dtype = _FLOAT_TYPES[tensor.precision]
+        return self.to_float(self._external(name, dtype, tensor.shape, tensor.offset))
 
-    def product(self, x: ir.Value, name: str, accuracy_level: int) -> ir.Value:
-        """[1, rows, inputs] -> [1, rows, outputs], by the named matrix."""
-        tensor = self._tensors[name]
-        if tensor.scales_offset is None:
-            # The runtime folds the cast and the transposition when it loads the graph.
-            matrix = self.op("Transpose", self.to_float(self.stored(name)), perm=[1, 0])
-            return self.op("MatMul", x, matrix)
-        (outputs, inputs), bits = tensor.shape, BITS[tensor.precision]
-        shape = (outputs, inputs // BLOCK, BLOCK * bits // 8)
-        return self.op(
-            f"{CONTRIB}.MatMulNBits",
-            x,
-            self._external(name, ir.DataType.UINT8, shape, tensor.offset),
-            self._scales(name, tensor.scales_offset),
-            K=inputs,
-            N=outputs,
-            bits=bits,
-            block_size=BLOCK,
-            accuracy_level=accuracy_level,
-        )
+    def width(self, name: str) -> int:
+        return self._tensors[name].shape[0]
+
+    def can_join(self, names: Sequence[str]) -> bool:
+        return len({self._tensors[name].precision for name in names}) == 1
+
+    def product(self, x: ir.Value, names: Sequence[str], accuracy_level: int) -> ir.Value:
+        """[1, rows, inputs] -> [1, rows, outputs], by these matrices, one after another.
+
+        The node is named after them, by which the runtime tells what a provider took.
+        """
+        first = self._tensors[names[0]]
+        if first.scales_offset is None or self.is_dense:
+            matrix = self.joined([self._expanded(name) for name in names])
+            y = self.op("MatMul", x, self.op("Transpose", matrix, perm=[1, 0]))
+        else:
+            inputs, bits = first.shape[1], BITS[first.precision]
+            blocks = inputs // BLOCK, BLOCK * bits // 8
+            y = self.op(
+                f"{CONTRIB}.MatMulNBits",
+                x,
+                self.joined([self._codes(name, "", ir.DataType.UINT8, *blocks) for name in names]),
+                self.joined([self._scales(name) for name in names]),
+                K=inputs,
+                N=sum(map(self.width, names)),
+                bits=bits,
+                block_size=BLOCK,
+                accuracy_level=accuracy_level,
+            )
+        if node := y.producer():
+            node.name = f"{node.name}({','.join(names)})"
+        return y
+
+    def joined(self, parts: Sequence[ir.Value]) -> ir.Value:
+        return self.op("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
 
     def lookup(self, name: str, ids: ir.Value) -> ir.Value:
         """[rows] -> those rows of the named matrix, in float32."""
         tensor = self._tensors[name]
         if tensor.scales_offset is None:
             return self.to_float(self.op("Gather", self.stored(name), ids))
-        (rows, columns), bits = tensor.shape, BITS[tensor.precision]
-        # A second view of the same bytes, as a tied head needs them in another shape.
-        shape = (rows, columns * bits // 8)
+        bits = BITS[tensor.precision]
         found = self.op(
             f"{CONTRIB}.GatherBlockQuantized",
-            self._external(f"{name}.rows", ir.DataType.UINT8, shape, tensor.offset),
+            self._codes(name, ".rows", ir.DataType.UINT8, tensor.shape[1] * bits // 8),
             ids,
-            self._scales(name, tensor.scales_offset),
+            self._scales(name),
+            self._zero_points(name) if self.states_zero_points else None,
             bits=bits,
             block_size=BLOCK,
             gather_axis=0,
@@ -150,25 +175,52 @@ class GraphBuilder:
         )
         # Level 0 times a negative scale is -0.0, of which QNN's norm makes nonsense. This clears
         # the sign and changes no other value. Adding a true zero would be optimised away.
-        return self.op("Add", found, self.floats(1e-30))
+        return self.op(
+            "Add", found, self.floats(max(1e-30, np.finfo(self.float.numpy()).smallest_subnormal))
+        )
 
-    def _shape(self, shape: Dimensions) -> ir.Shape:
-        return ir.Shape([self._sizes.get(str(size), size) for size in shape])
+    def _shape(self, shape: Dimensions | None) -> ir.Shape | None:
+        return None if shape is None else ir.Shape([self._sizes.get(str(n), n) for n in shape])
 
-    def _scales(self, name: str, offset: int) -> ir.Value:
-        rows, columns = self._tensors[name].shape
-        shape = (rows, columns // BLOCK)
-        return self.to_float(self._external(f"{name}.scales", ir.DataType.FLOAT16, shape, offset))
+    def _codes(self, name: str, view: str, dtype: ir.DataType, *row: int) -> ir.Value:
+        """Each `view` has the same bytes in another shape, as a tied head needs."""
+        return self._external(
+            name + view, dtype, (self.width(name), *row), self._tensors[name].offset
+        )
+
+    def _scales(self, name: str) -> ir.Value:
+        tensor = self._tensors[name]
+        assert tensor.scales_offset is not None
+        shape = (tensor.shape[0], tensor.shape[1] // BLOCK)
+        scales = self._external(f"{name}.scales", ir.DataType.FLOAT16, shape, tensor.scales_offset)
+        return self.to_float(scales)
+
+    def _zero_points(self, name: str) -> ir.Value:
+        tensor = self._tensors[name]
+        (rows, columns), bits = tensor.shape, BITS[tensor.precision]
+        packed = ir.tensor(np.array([0x88 if bits == 4 else 0x80], np.uint8))
+        shape = self.integers([rows, math.ceil(columns // BLOCK * bits / 8)])
+        return self.op("ConstantOfShape", shape, value=packed)
+
+    def _expanded(self, name: str) -> ir.Value:
+        tensor = self._tensors[name]
+        if tensor.scales_offset is None:
+            return self.stored(name)
+        (rows, columns), bits = tensor.shape, BITS[tensor.precision]
+        codes = self._codes(name, ".levels", _CODE_TYPES[bits], columns // BLOCK, BLOCK)
+        levels = self.op("Sub", self.to_float(codes), self.floats(2 ** (bits - 1)))
+        scales = self.reshape(self._scales(name), rows, -1, 1)
+        return self.reshape(self.op("Mul", levels, scales), rows, columns)
 
     def _external(
         self, name: str, dtype: ir.DataType, shape: tuple[int, ...], offset: int
     ) -> ir.Value:
         if name in self._graph.initializers:
             return self._graph.initializers[name]
-        length = math.prod(shape) * int(dtype.itemsize)
+        length = int(math.prod(shape) * dtype.itemsize)
         return self._initializer(
             ir.ExternalTensor(
-                self._files[name.removesuffix(".rows").removesuffix(".scales")],
+                self._files[re.sub(r"\.(rows|levels|scales)$", "", name)],
                 offset,
                 length,
                 dtype,

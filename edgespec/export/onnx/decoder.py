@@ -10,11 +10,9 @@ from edgespec.bundle.layout import has_separable_key_bias, head_name
 from edgespec.bundle.manifest import Adapters, StoredModel
 from edgespec.export.onnx.attention import View, attention, query_factors
 from edgespec.export.onnx.builder import GraphBuilder
-from edgespec.export.onnx.dense import dense, layer_end, layer_inputs
-from edgespec.export.onnx.operators import Angles, Fused, Operators, Plain, soft_cap
+from edgespec.export.onnx.dense import dense, embed, layer_end
+from edgespec.export.onnx.operators import Angles, Fused, Plain, soft_cap
 from edgespec.quant.search import Floats
-
-_FLOAT = ir.DataType.FLOAT
 
 Values = Sequence[ir.Value]
 
@@ -37,11 +35,8 @@ class Decoder:
         positions = graph.input(names.POSITIONS, ir.DataType.INT64, ["rows"])
         self._logit_rows = graph.input(names.LOGIT_ROWS, ir.DataType.INT64, ["outputs"])
         self._masks = self._declare_masks()
-        self._kept = None
-        if kind == names.RESIDENT:
-            self._kept = graph.input(names.KEPT, ir.DataType.INT64, ["capacity"])
         self._peaks = peaks if self._packed else None
-        self._ops: Operators = Plain(graph, a.norm_epsilon, a.context)
+        self._ops: Fused | Plain = Plain(graph, a.norm_epsilon, a.context)
         if self._fused:
             self._ops = Fused(graph, a.norm_epsilon, positions)
         self._angles = {rope: self._ops.angles(positions, rope) for rope in a.rotaries}
@@ -51,9 +46,7 @@ class Decoder:
 
     def build(self) -> bytes:
         graph, a = self._graph, self._architecture
-        x = graph.scale(graph.lookup("embedding", self._tokens), a.embedding_scale)
-        x = graph.reshape(x, 1, -1, a.hidden)
-        inputs = layer_inputs(graph, self._ops, a, self._tokens, x) if a.layer_embedding else None
+        x, inputs = embed(graph, self._ops, a, self._tokens)
         for layer in range(len(a.layers)):
             x = layer_end(graph, self._ops, layer, self._layer(x, layer), inputs)
         self._end_layers()
@@ -70,7 +63,10 @@ class Decoder:
             [layer.window for layer in self._architecture.layers],
             (1, 1, "rows", "slots"),
         )
-        masks = {w: self._graph.input(names.mask(w), _FLOAT, shape) for w in sorted(set(windows))}
+        masks = {
+            w: self._graph.input(names.mask(w), self._graph.float, shape)
+            for w in sorted(set(windows))
+        }
         return [masks[window] for window in windows]
 
     def _declare_slot_angles(self) -> dict[int, Angles]:
@@ -92,11 +88,9 @@ class Decoder:
 
     def _layer(self, x: ir.Value, index: int) -> ir.Value:
         graph, a, prefix = self._graph, self._architecture.attention[index], f"layers.{index}."
-        dtype = ir.DataType.INT8 if self._packed else _FLOAT
-        shape = (1, a.kv_heads, "capacity" if self._kept is None else "stored", a.head_dim)
+        dtype = ir.DataType.INT8 if self._packed else graph.float
+        shape = (1, a.kv_heads, "capacity", a.head_dim)
         past = [graph.input(name, dtype, shape) for name in names.cache_inputs(index)]
-        if self._kept is not None:
-            past = [graph.op("Gather", entries, self._kept, axis=2) for entries in past]
         angles = (self._angles[a.rope] if a.rope else None), self._slot_angles.get(index)
         peaks, normalizes = (
             self._peaks[index] if self._peaks else None,
@@ -107,11 +101,8 @@ class Decoder:
         )
         mixer = partial(attention, graph, self._ops, a, prefix, x, view)
         x, *cache = self._sublayer(2 * index, mixer, x, *past)
-        if self._kept is not None:
-            cache = [graph.op("Concat", *pair, axis=2) for pair in zip(past, cache, strict=True)]
-        whole = self._fused or self._kept is not None
-        shape = (1, a.kv_heads, f"present.{index}" if whole else "rows", a.head_dim)
-        outputs = names.cache_outputs(self._kind if whole else names.PLAIN, index)
+        shape = (1, a.kv_heads, f"present.{index}" if self._fused else "rows", a.head_dim)
+        outputs = names.cache_outputs(self._kind if self._fused else names.PLAIN, index)
         for value, name in zip(cache, outputs, strict=True):
             graph.output(value, name, shape, dtype)
         ffn = partial(dense, graph, self._ops, self._architecture.activation, prefix, x)

@@ -1,4 +1,4 @@
-"""The gated feed-forward block in an ONNX graph, and what follows it in Gemma 4."""
+"""The gated feed-forward block in an ONNX graph, the embedding, and Gemma 4's for each layer."""
 
 import onnx_ir as ir
 
@@ -13,17 +13,27 @@ def dense(
 ) -> list[ir.Value]:
     op = graph.op
     x = ops.norm(before, prefix + "ffn_norm")
-    gate = ops.linear(x, prefix + "gate")
+    gate, up = ops.linears(x, prefix + "gate", prefix + "up")
     if activation == "silu":
         gate = op("Mul", gate, op("Sigmoid", gate))
     else:
         gate = op("Gelu", gate, approximate="tanh")
-    gated = op("Mul", gate, ops.linear(x, prefix + "up"))
+    gated = op("Mul", gate, up)
     update = ops.norm(ops.linear(gated, prefix + "down"), prefix + "ffn_out_norm")
-    return [op("Add", before, update)]
+    return [ops.residual(before, update)]
 
 
-def layer_inputs(
+def embed(
+    graph: GraphBuilder, ops: Operators, a: Architecture, tokens: ir.Value
+) -> tuple[ir.Value, ir.Value | None]:
+    """The stream, and what `layer_end` needs."""
+    x = graph.scale(graph.lookup("embedding", tokens), a.embedding_scale)
+    x = graph.reshape(x, 1, -1, a.hidden)
+    inputs = _layer_inputs(graph, ops, a, tokens, x) if a.layer_embedding else None
+    return graph.scale(x, ops.scale), inputs
+
+
+def _layer_inputs(
     graph: GraphBuilder, ops: Operators, a: Architecture, tokens: ir.Value, embedded: ir.Value
 ) -> ir.Value:
     """Each layer's own embedding of the tokens: [1, rows, layers, width]."""
@@ -39,7 +49,8 @@ def layer_end(
 ) -> ir.Value:
     op, prefix = graph.op, f"layers.{index}."
     if inputs is not None:
-        gate = op("Gelu", ops.linear(x, prefix + "embedding_gate"), approximate="tanh")
+        gate = graph.scale(ops.linear(x, prefix + "embedding_gate"), 1 / ops.scale)
+        gate = op("Gelu", gate, approximate="tanh")
         gated = op("Mul", gate, op("Gather", inputs, graph.integers(index), axis=2))
         update = ops.linear(gated, prefix + "embedding_out")
         x = op("Add", x, ops.norm(update, prefix + "embedding_norm"))

@@ -9,7 +9,7 @@ from edgespec.bundle.layout import head_name
 from edgespec.bundle.manifest import StoredModel
 from edgespec.export.onnx.attention import View, attention, query_factors
 from edgespec.export.onnx.builder import CONTRIB, GraphBuilder
-from edgespec.export.onnx.dense import dense, layer_end, layer_inputs
+from edgespec.export.onnx.dense import dense, embed, layer_end
 from edgespec.export.onnx.operators import Fused, soft_cap
 from edgespec.quant.search import Floats
 
@@ -74,9 +74,7 @@ def genai_graph(model: StoredModel) -> bytes:
     angles = {rope: ops.angles(positions, rope) for rope in a.rotaries}
     factors, rows = query_factors(graph, a, positions), dict[str, tuple[ir.Value, ir.Value]]()
 
-    x = graph.scale(graph.lookup("embedding", tokens), a.embedding_scale)
-    x = graph.reshape(x, 1, -1, a.hidden)
-    inputs = layer_inputs(graph, ops, a, tokens, x) if a.layer_embedding else None
+    x, inputs = embed(graph, ops, a, tokens)
     for index, mixer in a.attention.items():
         prefix = f"layers.{index}."
         shape: list[int | str] = [

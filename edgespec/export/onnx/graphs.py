@@ -23,7 +23,8 @@ def write_graphs(
     """Returns the model with its graphs listed."""
     if model.architecture.why_no_graph():
         return model
-    from edgespec.export.onnx.decoder import Decoder  # slow to import
+    from edgespec.export.onnx import chain  # these are slow to import
+    from edgespec.export.onnx.decoder import Decoder
     from edgespec.export.onnx.gated import GatedDecoder
 
     if model.architecture.attention_softcap and "layers.0.k_bias" in model.tensors:
@@ -31,13 +32,17 @@ def write_graphs(
     fused = [names.FUSED] if cache_peaks is None else [names.FUSED, names.PACKED]
     if any(mixer.head_dim % FUSED_HEAD_MULTIPLE for mixer in model.architecture.attention.values()):
         fused = []
-    gated = [names.gated(kind) for kind in fused if early_exit]
-    kinds = (*fused, *gated, names.PLAIN, names.RESIDENT, *fixed_kinds)
-    graphs = {kind: f"{role}.{kind}.onnx" for kind in kinds}
+    chains = names.CHAINS if chain.can_chain(model.architecture) else ()
+    built = {
+        kind: Decoder(model, kind, cache_peaks).build()
+        for kind in (*fused, names.PLAIN, names.HALF, names.DENSE, *fixed_kinds)
+    }
+    if early_exit:
+        for kind in map(names.gated, fused):
+            built[kind] = GatedDecoder(model, kind, cache_peaks, early_exit).build()
+    for kind in chains:
+        built |= {kind: chain.chain_graph(model, kind), names.crop(kind): chain.crop_graph(kind)}
+    graphs = {kind: f"{role}.{kind}.onnx" for kind in built}
     for kind, name in graphs.items():
-        if early_exit and kind in gated:
-            decoder: Decoder = GatedDecoder(model, kind, cache_peaks, early_exit)
-        else:
-            decoder = Decoder(model, kind, cache_peaks)
-        (folder / name).write_bytes(decoder.build())
+        (folder / name).write_bytes(built[kind])
     return dataclasses.replace(model, graphs=graphs)

@@ -13,6 +13,9 @@ from edgespec.quant.cache import fixed_steps
 from edgespec.quant.search import Floats
 
 _HEADROOM = 1 / 8  # keeps the reciprocal of any float16 a normal float16
+_SHRUNK = 1 / 64  # a power of two, so that no bit changes
+_WRITERS = ("attention_out_norm", "ffn_out_norm", "embedding_norm")  # to the stream
+_READERS = ("attention_norm", "ffn_norm", "norm")
 _PACKING = {"k_quant_type": "PER_CHANNEL", "v_quant_type": "PER_CHANNEL", "kv_cache_bit_width": 8}
 
 
@@ -37,37 +40,58 @@ def _rotate(
     )
 
 
-class _Operators:
-    """Activations are [1, rows, width]."""
+def stream_scale(graph: GraphBuilder) -> float:
+    """Gemma's stream outgrows float16. All that is added to it has a norm, which can shrink it."""
+    return _SHRUNK if all(graph.has(f"layers.0.{name}") for name in _WRITERS[:2]) else 1.0
+
+
+class Operators:
+    """Activations are [1, rows, width]. The stream is kept at `scale` times its true size."""
 
     _accuracy_level = 0
 
-    def __init__(self, graph: GraphBuilder, epsilon: float) -> None:
-        self._graph, self._epsilon = graph, epsilon
+    def __init__(self, graph: GraphBuilder, epsilon: float, scale: float = 1.0) -> None:
+        self._graph, self._epsilon, self.scale = graph, epsilon, scale
 
     def linear(self, x: ir.Value, name: str, biased: bool = True) -> ir.Value:
         graph = self._graph
-        y = graph.product(x, name, self._accuracy_level)
+        y = graph.product(x, [name], self._accuracy_level)
         has_bias = biased and graph.has(f"{name}_bias")
         return graph.op("Add", y, graph.stored(f"{name}_bias")) if has_bias else y
 
+    def linears(self, x: ir.Value, *names: str) -> Sequence[ir.Value]:
+        return [self.linear(x, name) for name in names]
+
+    def residual(self, stream: ir.Value, update: ir.Value) -> ir.Value:
+        return self._graph.op("Add", stream, update)
+
     def norm(self, x: ir.Value, name: str) -> ir.Value:
         """The named norm, if the model has it."""
-        graph = self._graph
-        return graph.op("Mul", self.unit(x), graph.stored(name)) if graph.has(name) else x
+        graph, part = self._graph, name.rpartition(".")[2]
+        if not graph.has(name):
+            return x
+        weight = graph.scale(graph.stored(name), self.scale if part in _WRITERS else 1)
+        return self._norm(x, weight, self._epsilon * (self.scale**2 if part in _READERS else 1))
 
-    def unit(self, x: ir.Value) -> ir.Value:
+    def unit(self, x: ir.Value, width: int) -> ir.Value:
+        return self._unit(x, self._epsilon)
+
+    def _norm(self, x: ir.Value, weight: ir.Value, epsilon: float) -> ir.Value:
+        return self._graph.op("Mul", self._unit(x, epsilon), weight)
+
+    def _unit(self, x: ir.Value, epsilon: float) -> ir.Value:
         """x / rms(x), in units of the row's peak, since the squares would overflow float16."""
         graph, op, last_axis = self._graph, self._graph.op, self._graph.integers([-1])
-        x, floor = graph.scale(x, _HEADROOM), graph.floats(self._epsilon**0.5 * _HEADROOM)
-        peak = op("Add", op("ReduceMax", op("Abs", x), last_axis), floor)
+        x, floor = graph.scale(x, _HEADROOM), graph.floats(epsilon**0.5 * _HEADROOM)
+        size = op("Max", x, graph.scale(x, -1)) if graph.is_dense else op("Abs", x)  # for CoreML
+        peak = op("Add", op("ReduceMax", size, last_axis), floor)
         relative, floor = op("Div", x, peak), op("Div", floor, peak)
         mean_square = op("ReduceMean", op("Mul", relative, relative), last_axis)
         rms = op("Sqrt", op("Add", mean_square, op("Mul", floor, floor)))
         return op("Div", x, op("Mul", rms, peak))
 
 
-class Fused(_Operators):
+class Fused(Operators):
     """The new rows take the last of the mask's slots. Cache outputs may alias the inputs."""
 
     _accuracy_level = 4  # MatMulNBits may then round its input to int8, which is much faster
@@ -79,11 +103,11 @@ class Fused(_Operators):
         self._row_numbers = graph.reshape(row_numbers, 1, -1)
         self._lengths: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
 
-    def unit(self, x: ir.Value) -> ir.Value:
+    def _unit(self, x: ir.Value, epsilon: float) -> ir.Value:
         """In the spelling that ONNX Runtime fuses into one operator."""
         graph, op = self._graph, self._graph.op
         mean_square = op("ReduceMean", op("Pow", x, graph.floats(2)), graph.integers([-1]))
-        return op("Div", x, op("Sqrt", op("Add", mean_square, graph.floats(self._epsilon))))
+        return op("Div", x, op("Sqrt", op("Add", mean_square, graph.floats(epsilon))))
 
     def angles(self, positions: ir.Value, rotary: Rotary) -> Angles:
         """Computed for the rows at hand, as a table for a long context takes tens of megabytes."""
@@ -164,11 +188,11 @@ class Fused(_Operators):
         )
 
 
-class Plain(_Operators):
+class Plain(Operators):
     """The mask's slots are the cache's whole capacity and then the new rows. No cache is copied."""
 
     def __init__(self, graph: GraphBuilder, epsilon: float, context: int) -> None:
-        super().__init__(graph, epsilon)
+        super().__init__(graph, epsilon, stream_scale(graph))
         self._context = context
 
     def angles(self, positions: ir.Value, rotary: Rotary) -> Angles:
@@ -230,6 +254,3 @@ class Plain(_Operators):
         mixed = op("Add", op("MatMul", of_past, past_values), op("MatMul", of_new, values))
         rows_first = op("Transpose", regrouped(mixed, a.heads), perm=[0, 2, 1, 3])
         return graph.reshape(rows_first, 1, -1, a.heads * a.head_dim), keys, values
-
-
-Operators = Fused | Plain

@@ -7,7 +7,7 @@ expected to gain more tokens than its time is worth, which maximises tokens over
 from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 
-from edgespec.backends.contract import Backend, Logits
+from edgespec.backends.contract import Backend, Scores
 from edgespec.backends.top import Top, top_tokens
 from edgespec.runtime.speculate.acceptance import Ranker
 from edgespec.runtime.speculate.costs import MAX_ROWS, PassCosts, PassTime, Throughput
@@ -48,8 +48,8 @@ class Planner:
         self._written, self._forgone = 1, 0.0
         self._speculating = self._draft_prefills = False
 
-    def propose(self, history: Sequence[int], room: int, company: int) -> Tree | None:
-        """A tree under the last token of `history`, for at most `room` more tokens.
+    def propose(self, history: Sequence[int], room: int, company: int, depth: int) -> Tree | None:
+        """A tree under the last token of `history`, at most `depth` deep, with `room` tokens to go.
 
         The pass will have `company` other rows. None if the time went to the draft's prefill.
         """
@@ -59,7 +59,7 @@ class Planner:
             self._draft_prefills = self._draft[0].backlog(history) > 0
             self._throughput.saved -= self._clock() - self._started
             return None
-        root = root_of(history)
+        root, self._room, room = root_of(history), room, min(room, depth)
         has_room = self._costs.measured and company <= MAX_ROWS // 2
         self._speculating = has_room and self._throughput.should_speculate()
         if not self._speculating:
@@ -83,7 +83,7 @@ class Planner:
         return None if self._draft_prefills else Tree(nodes[:count])
 
     def learn(
-        self, history: Sequence[int], tree: Tree, path: list[int], logits: Logits, timing: PassTime
+        self, history: Sequence[int], tree: Tree, path: list[int], logits: Scores, timing: PassTime
     ) -> None:
         """The target has scored the tree, and `history` grew by `len(path)`."""
         position, taken = len(history) - len(path), [tree.nodes[row] for row in path]
@@ -173,7 +173,7 @@ class Planner:
                 backlog * self._seconds_a_prefill_row * budget.relative_cost,
                 self._forgone,
                 written=self._written,
-                room=room,
+                room=self._room,
                 elapsed=self._throughput.elapsed,
                 saved=self._throughput.saved,
             )

@@ -91,7 +91,7 @@ class DraftModel(ModelDrafter):
         if (ran := self._pending.run()) is None:
             return
         slots, logits = ran
-        pieces, logprobs = self._likeliest(logits[:, : self._usable])
+        pieces, logprobs = self._likeliest(logits, self._usable)
         self._pending.top.update(zip(slots, zip(pieces, logprobs, strict=True), strict=True))
         self.passes += 1
 

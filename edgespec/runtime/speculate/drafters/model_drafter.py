@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Self, cast
 
-from edgespec.backends.contract import Backend, Logits, SharedCache, TrimsHead
+from edgespec.backends.contract import Backend, Scores, SharedCache, TrimsHead
 from edgespec.backends.top import Top, top_tokens
 from edgespec.errors import EdgespecError
 from edgespec.runtime.sequence import CachedSequence
@@ -72,8 +72,8 @@ class ModelDrafter(Drafter):
     def observe(self, verdict: Verdict) -> None:
         self._note([*verdict.history[-len(verdict.path) :], *chain(*verdict.top[0])])
 
-    def _likeliest(self, logits: Logits) -> Top:
-        columns, logprobs = top_tokens(logits, CANDIDATES)
+    def _likeliest(self, logits: Scores, usable: int | None = None) -> Top:
+        columns, logprobs = top_tokens(logits, CANDIDATES, usable)
         head = self._head
         return [[head[column] for column in row] for row in columns] if head else columns, logprobs
 

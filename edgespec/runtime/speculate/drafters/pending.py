@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from edgespec.backends.contract import Logits
+from edgespec.backends.contract import Scores
 from edgespec.runtime.sequence import CachedSequence
 
 ROOT = -1  # the end of the committed pieces
@@ -37,15 +37,14 @@ class PendingPieces:
     def after(self, slot: int, piece: int) -> int:
         return self._slots.get((slot, piece), NOWHERE)
 
-    def run(self) -> tuple[range, Logits] | None:
+    def run(self) -> tuple[range, Scores] | None:
         """One pass over the new pieces. Returns the slots that it scored, and their logits."""
         first, scored = self._ran, range(max(self._ran, self._unscored), len(self._pieces))
         if not scored:
             return None
         self._ran = scored.stop
-        return scored, self._sequence.forward(
-            self._pieces[first:], self._parents[first:], len(scored)
-        )
+        segment = self._sequence.segment(self._pieces[first:], self._parents[first:], len(scored))
+        return scored, self._sequence.backend.run_to_choose([segment])[0]
 
     def commit(self, slot: int) -> None:
         """Keep the pieces that lead to this slot."""
