@@ -49,6 +49,7 @@ class Finder:
     effort: str | None = None
     adapter: Adapter | None = None
     before_export: Callable[[Name, str], None] | None = None
+    wants_graphs: bool = False  # even where the backend is native
 
     def source(self, name: Name) -> Source:
         kind, path = kind_of(name), gguf_path(name)
@@ -66,7 +67,7 @@ class Finder:
         if exported := self.exported([path or name], self.effort or ("quick" if path else None)):
             return exported
         rounded = CachedExport(
-            [name], self.progress, "none", False, self.adapter, self.before_export
+            [name], self.progress, "none", self.wants_graphs, self.adapter, self.before_export
         )
         if not (bundle := rounded.existing_bundle()):
             bundle = rounded.bundle()

@@ -10,6 +10,7 @@ from typing import ParamSpec, cast
 
 from edgespec.backends.choice import BACKENDS, Hardware
 from edgespec.backends.contract import Backend
+from edgespec.backends.fastest import CPU, accelerators, fastest, measured_speeds
 from edgespec.backends.native.extension import chosen_kernels
 from edgespec.bundle.kinds import Name, kind_of
 from edgespec.bundle.layout import KV_MODES, with_cache
@@ -70,7 +71,9 @@ class Loading:
         "A small model, or auto to have one chosen. By default, the bundle's.",
         metavar="MODEL",
     )
-    backend: str = option("auto", "auto, native, onnx or gguf.", one_of(BACKENDS))
+    backend: str = option(
+        "auto", "auto, which is the fastest here, or native, onnx or gguf.", one_of(BACKENDS)
+    )
     provider: str | None = option(
         None, "An ONNX Runtime provider, such as cuda, or gpu for a GGUF file.", _check_provider
     )
@@ -125,6 +128,11 @@ class Loading:
         whole(1, MAX_ROWS),
         metavar="N",
     )
+    prefill_provider: str | None = option(
+        None,
+        "A provider that reads the prompts, for the native backend to decode.",
+        _check_provider,
+    )
     progress: Listener | None = option(
         None,
         "Called with a stage's name, the steps done, and the steps in all.",
@@ -144,13 +152,17 @@ class Loading:
         if limit and (
             hardware.choose("checkpoint").backend != "native"
             or self.draft_provider not in (None, "cpu")
+            or self.prefill_provider
         ):
             raise UsageError(NEEDS_NATIVE)
         name = locate(self.source, progress)
-        finder = Finder(
-            hardware, progress, self.effort, adapter, limit.before_export if limit else None
-        )
+        may_move = self._leaves_the_choice and bool(accelerators(kind_of(name)))
+        before_export = limit.before_export if limit else None
+        graphs = may_move or self.prefill_provider
+        finder = Finder(hardware, progress, self.effort, adapter, before_export, bool(graphs))
         target, draft = self._sources(name, finder)
+        if may_move and _can_move(target) and _can_move(draft or target):
+            hardware = self._fastest(target, hardware, told)
         context, sequences = self.context, MAX_CONVERSATIONS
         if limit:
             check_integer("context", context or 1, 1, target.facts.context)
@@ -164,6 +176,7 @@ class Loading:
             draft_hardware=self._draft_hardware(hardware, not draft or draft.kind == target.kind),
             context=context,
             kv=self.kv,
+            prefill_provider=self.prefill_provider,
             files=[file for bundle in bundles for file in bundle.held.values()],
             search=partial(_search, name, target, (self.kv, adapter and adapter.digest)),
             keep_tables=self.keep_tables,
@@ -177,6 +190,19 @@ class Loading:
                 model.backend,
             )
         return model
+
+    @property
+    def _leaves_the_choice(self) -> bool:
+        """Each of these options is for some backends only."""
+        bound = self.provider, self.draft_provider, self.prefill_provider, self.kv, self.lora
+        return self.backend == "auto" and not any([*bound, self.prompt_cache, self.max_memory])
+
+    def _fastest(self, target: Source, usual: Hardware, progress: Progress) -> Hardware:
+        check_integer("context", self.context or 1, 1, target.facts.context)
+        winner = fastest(measured_speeds(target, usual.threads, self.context))
+        if winner == CPU:
+            return usual
+        return Hardware("auto", winner, self.threads, progress, self.step_rows)
 
     def _folder(
         self, target: Source, hardware: Hardware, adapter: Adapter | None
@@ -194,7 +220,7 @@ class Loading:
             weights = [target.bundle.manifest.files[model.weights].sha256]
         else:
             weights = list(map(file_digest, cast(GgufFile, target).header.parts))
-        engine = file_digest(Path(_native.__file__)), chosen_kernels()
+        engine = file_digest(Path(_native.__file__)), chosen_kernels(), self.prefill_provider
         identity = repr((weights, adapter and adapter.digest, model, engine))
         return PromptFolder(self.prompt_cache, identity, self.prompt_cache_size << 20)
 
@@ -236,6 +262,13 @@ class Loading:
         if same_kind and self.draft_provider in (None, self.provider or "cpu"):
             return targets
         return Hardware("auto", self.draft_provider, self.threads)
+
+
+def _can_move(source: Source) -> bool:
+    """To a GPU or NPU."""
+    if isinstance(source, Bundled):
+        return all(each.model.graphs for each in (source, source.draft) if each)
+    return isinstance(source, GgufFile)
 
 
 def _opening(options: Callable[P, Loading]) -> Callable[P, Model]:

@@ -244,6 +244,13 @@ void bind_batch(nb::module_& module) {
              self.forward(segments);
            },
            nb::arg().noconvert())
+      .def("adopt",
+           [](Batch& self, SegmentArrays arrays, Array<const float, 1> entries) {
+             const Segment segment = checked_segment(arrays);
+             const Turn turn(self.pool());
+             self.adopt(segment, entries.data(), entries.size());
+           },
+           nb::arg().noconvert(), nb::arg().noconvert())
       .def("fuse",
            [](Batch& self, Array<const float, 2> x, Array<float, 2> out, bool inverse) {
              const Matrix& matrix = self.fusing(inverse);

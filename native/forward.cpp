@@ -35,6 +35,27 @@ void Batch::forward(const std::vector<Segment>& segments) {
   }
 }
 
+void Batch::adopt(const Segment& segment, const float* entries, size_t count) {
+  const std::vector<Sequence::Node> nodes = checked_nodes(segment);
+  require(!nodes.empty() && nodes.size() <= kMaxRows, "a pass takes from 1 to 4096 tokens");
+  require(!segment.steps && !segment.lender && !segment.sequence->tallies(), "this cache needs a real pass");
+  size_t width = 0;
+  for (const LayerShape& layer : model_->shape.layers) {
+    require(layer.attention(), "only attention's cache can be adopted");
+    if (layer.remembers()) width += size_t(2) * layer.attention()->kv_heads * layer.attention()->head_dim;
+  }
+  require(count == nodes.size() * width, "an array has the wrong shape");
+  try {
+    pass_.layer_inputs.reserve(nodes.size() * model_->shape.input_width());
+    pass_.rows.clear(), pass_.angles.clear_rows();
+    enter(segment, nodes, stream_.reserve(nodes.size() * model_->shape.hidden));
+    for (const auto& block : model_->sublayers) entries = block->adopt(pass_, entries);
+  } catch (...) {
+    segment.sequence->drop_pending();
+    throw;
+  }
+}
+
 const Matrix& Batch::fusing(bool inverse) const {
   const Matrix& matrix = inverse ? model_->unfuse : model_->fuse;
   require(matrix.format, "the model is no such draft head");

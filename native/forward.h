@@ -39,6 +39,9 @@ class Batch {
   // Throws std::invalid_argument before changing anything. If memory runs out, the sequences lose
   // their pending trees.
   void forward(const std::vector<Segment>& segments);
+  // Adds the segment's nodes with no arithmetic, from the keys and values that another engine
+  // computed: for each layer that has its own, [key or value][kv_heads][tokens][head_dim].
+  void adopt(const Segment& segment, const float* entries, size_t count);
   // A draft head's two products outside its layers.
   const Matrix& fusing(bool inverse) const;
   void multiply(const Matrix& matrix, const float* x, size_t rows, float* out);

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from edgespec.backends.contract import Logits, Segment, SingleSequence
-from edgespec.backends.pending import PendingTree
+from edgespec.backends.pending import PendingTree, shared_length
 
 
 class Line(Protocol):
@@ -93,9 +93,7 @@ class Chained(SingleSequence):
 
     def _reach(self, line: list[int], outputs: int) -> Iterator[tuple[list[int], int, int]]:
         held, silent = self._held, len(line) - outputs
-        shared = min(len(held), silent)
-        if held[:shared] != line[:shared]:
-            shared = next(i for i, (a, b) in enumerate(zip(held, line, strict=False)) if a != b)
+        shared = min(shared_length(held, line), silent)
         if shared < len(held):
             del held[self._line.rewind(shared) :]
         while (start := len(held)) < len(line):

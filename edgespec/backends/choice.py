@@ -90,7 +90,13 @@ class Hardware:
         unfit = cast("GgufFile", source).why_not_native if source.kind == "gguf" else None
         return self.choose(source.kind, source.location, unfit)
 
-    def open(self, source: Source, context: int | None = None, kv: str | None = None) -> Backend:
+    def open(
+        self,
+        source: Source,
+        context: int | None = None,
+        kv: str | None = None,
+        prefill_provider: str | None = None,
+    ) -> Backend:
         choice = self.choose_for(source)
         context = min(context or source.facts.context, source.facts.context)
         _log.info("%s runs on %s, because %s", source.facts.source, choice.backend, choice.reason)
@@ -98,6 +104,8 @@ class Hardware:
             self._warned_of.add(choice.reason)
             engine = _ENGINES[choice.backend]
             _log.warning("running on %s, which is slower, because %s", engine, choice.reason)
+        if prefill_provider:
+            return self._open_handover(source, context, kv, prefill_provider)
         if choice.backend == "native" and (tensors := source.tensors):
             model = with_cache(tensors.description, kv) if kv else tensors.description
             return self.open_native(dataclasses.replace(tensors, description=model), context)
@@ -130,6 +138,28 @@ class Hardware:
         return NativeBackend(
             tensors, pool=self._pool, kernels=kernels, context=context, target=lender, progress=told
         )
+
+    def _open_handover(self, source: Source, context: int, kv: str | None, name: str) -> Backend:
+        if not isinstance(source, Bundled) or self.choose_for(source).backend != "native":
+            raise UsageError("prefill_provider needs a bundle or checkpoint, on the native backend")
+        check_has_graphs(source.model.source, source.model.architecture)
+        model = with_cache(source.model, kv) if kv else source.model
+        if model.zipcache:
+            raise UsageError("zipcache weighs the prompt's attention, so it needs its own prefill")
+        from edgespec.backends.handover import Handover
+        from edgespec.backends.onnx.opening import open_padded
+
+        graphs = Graphs(source.bundle, source.model, self.threads, find_provider(name))
+        prefiller = open_padded(graphs, context, only_prefill=True)[0]
+        backend = Handover(
+            dataclasses.replace(source.tensors, description=model),
+            pool=self._pool,
+            kernels=chosen_kernels(),
+            context=context,
+            progress=by_bytes(self._progress, f"Loading {model.source}"),
+        )
+        backend.prefill_on(prefiller)
+        return backend
 
     def _open_onnx(self, source: Bundled, context: int, kv: str | None) -> Backend:
         from edgespec.backends.onnx.backend import OnnxBackend

@@ -109,7 +109,8 @@ class Segment:
     parents: Sequence[int]
     outputs: int  # the last tokens, whose logits are wanted
     steps: Steps | None = None  # only for a backend that `SkipsLayers`
-    is_prefill: bool = field(default=False, kw_only=True)
+    # Exactly in a prefill: the committed tokens.
+    prefix: Sequence[int] | None = field(default=None, kw_only=True)
     # The rest only for `native`.
     stream: NDArray[np.float32] | None = None  # [tokens, hidden]: the embeddings, then the result
     # Layers, whose outputs are wanted. One past the last is the final norm.
@@ -128,8 +129,8 @@ class Backend(Protocol):
     prompt_rows: int  # the best number of prompt tokens for one pass
     trees: bool  # whether branches share a pass; if not, each costs one of its own
     batch_invariant: bool  # whether a row's logits have the same bits whatever rows follow it
-    # If not 0, a pass covers one block of positions: this many, or `prompt_rows` in a prefill.
-    step_rows: int
+    step_rows: int  # if not 0, a step covers one aligned block of so many positions
+    aligns_prompts: bool  # a prefill's passes are best cut at multiples of `prompt_rows`
     row_counts: tuple[int, ...]  # ascending, if a pass is padded to one of a few sizes
     max_sequences: int  # at a time. Above 1, each has a `SharedCache`
     checkpoint_bytes: int  # that a sequence may spend on checkpoints; 0 if it needs none
@@ -170,7 +171,7 @@ class SingleSequence(Backend, Cache, ABC):
     """An engine that has one cache, and so is its own. A new cache ends the one before."""
 
     batch_invariant, max_sequences, checkpoint_bytes = False, 1, 0
-    is_recurrent, step_rows = False, 0
+    is_recurrent, step_rows, aligns_prompts = False, 0, False
     expert_costs: Sequence[float] = ()
     _vocabulary: int
 

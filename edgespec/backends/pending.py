@@ -8,6 +8,13 @@ from numpy.typing import NDArray
 from edgespec.bundle.graph_names import HIDDEN
 
 
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    start, most = 0, min(len(one), len(other))
+    while start < most and one[start : start + 256] == other[start : start + 256]:  # far quicker
+        start += 256
+    return next((i for i in range(start, most) if one[i] != other[i]), most)
+
+
 class PendingTree:
     """Committed token i is in slot i, and pending node n in slot `committed + n`."""
 

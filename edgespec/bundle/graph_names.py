@@ -9,9 +9,10 @@ HALF = "plain-f16"  # the same in float16, cache and all
 DENSE = "dense-f16"  # that with no integer operators: the weights are expanded as it loads
 CHAIN = "chain-f32"  # fused operators that read no shapes, and so can be captured. No trees
 HALF_CHAIN = "chain-f16"
+SCATTER = "scatter-f16"  # a chain in basic operators, which scatters new entries into the cache
 FIXED = "fixed"  # plain graphs with no free sizes, for NPUs
-HALVES = (HALF, DENSE, HALF_CHAIN)
-CHAINS = (HALF_CHAIN, CHAIN)
+HALVES = (HALF, DENSE, HALF_CHAIN, SCATTER)
+CHAINS = (HALF_CHAIN, SCATTER, CHAIN)
 FIXED_SPARE_SLOTS = 128  # of a fixed cache, for draft tokens when the context is nearly full
 
 TOKENS = "tokens"  # int64 [rows]
@@ -20,6 +21,7 @@ LOGIT_ROWS = "logit_rows"  # int64 [outputs]
 LOGITS = "logits"  # float32 [outputs, head rows]
 LAST_SLOT = "last_slot"  # chain: int32 [1], where the last row goes in the cache
 SLOTS = "slots"  # chain: int32 [1], more than that. It is read on the host
+SLOT_NUMBERS = "slot_numbers"  # scatter: float32 [capacity], counting from 0
 TOP = "top"  # chain: float32 [outputs, 2 * SHORTLIST]: the highest probabilities, then their ids
 SHORTLIST = 64
 RUNS = "runs"  # gated: bool [sublayers]
@@ -33,7 +35,7 @@ HIDDEN = -30000.0
 
 def crop(kind: str) -> str:
     """A chain graph's helper, which cuts a part out of a tensor and pads it, on the device."""
-    return kind.replace("chain", "crop")
+    return "crop-f16" if kind in HALVES else "crop-f32"
 
 
 def rope_tables(rotary: int) -> tuple[str, str]:

@@ -8,16 +8,22 @@ from typing import Annotated
 from rich.console import Console
 from typer import Argument, Option
 
+from edgespec.backends.fastest import Speeds, fastest
 from edgespec.backends.onnx.placement import Placement
+from edgespec.bundle.kinds import gguf_path
 from edgespec.bundle.reading import verified
 from edgespec.cli.flags import AsJson
 from edgespec.cli.terminal import progress_display
 from edgespec.errors import UsageError
 from edgespec.finding import find_bundle
+from edgespec.gguf.source import GgufFile
+from edgespec.names import locate
+from edgespec.progress import Progress
 from edgespec.report.machine import OPTIONAL_PACKAGES, Machine, examine_machine
 from edgespec.report.provider_checks import ProviderCheck
 from edgespec.report.render.printing import Facts, print_facts
 from edgespec.report.render.wording import size
+from edgespec.sources import Bundled, Source
 
 
 def doctor(
@@ -28,7 +34,7 @@ def doctor(
     as_json: AsJson = False,
     model: Annotated[
         str | None,
-        Option(metavar="MODEL", help="Try the providers on it, not on a small random model."),
+        Option(metavar="MODEL", help="Time the backends on it. Try the providers on it too."),
     ] = None,
     provider: Annotated[
         list[str] | None, Option(help="Try only this one, with its options. Repeatable.")
@@ -38,8 +44,8 @@ def doctor(
     if file and not as_json:
         raise UsageError(f"to write {file}, add --json")
     with progress_display() as progress:
-        bundle = verified(find_bundle(model, progress)) if model else None
-        machine = examine_machine(bundle, provider or (), with_speeds=as_json)
+        source = _source(model, progress, bool(provider)) if model else None
+        machine = examine_machine(source, provider or (), with_speeds=as_json)
     if as_json:
         text = json.dumps(dataclasses.asdict(machine), indent=2)
         if file:
@@ -62,8 +68,26 @@ def doctor(
     console = Console()
     print_facts(console, "Machine", _machine_facts(machine))
     print_facts(console, "ONNX Runtime and its providers", runtime)
+    print_facts(console, "Plain decoding", _speed_facts(machine.backend_speeds or {}))
     print_facts(console, "Optional packages", packages)
     print_facts(console, "Problems", [("-", problem) for problem in machine.problems])
+
+
+def _source(model: str, progress: Progress, for_providers: bool) -> Source:
+    """A GGUF file is timed as it is, and converted only to try ONNX Runtime's providers."""
+    if (path := gguf_path(name := locate(model, progress))) and not for_providers:
+        return GgufFile(path)
+    return Bundled(verified(find_bundle(name, progress)))
+
+
+def _speed_facts(speeds: Speeds) -> Facts:
+    default = fastest(speeds)
+    return [
+        (name, f"not chosen: {speed}")
+        if isinstance(speed, str)
+        else (name, f"{speed:.1f} tokens a second" + ", the default" * (name == default))
+        for name, speed in speeds.items()
+    ]
 
 
 def _verdict(check: ProviderCheck) -> str:

@@ -13,7 +13,7 @@ from edgespec.prompts import builtin_prompts, even_sample, read_prompts
 
 
 def evaluate(
-    loading: Annotated[Loading, *REMEMBERING, "lora", "max_memory"],
+    loading: Annotated[Loading, *REMEMBERING, "lora", "max_memory", "prefill_provider"],
     reporting: Reporting,
     reference: Annotated[
         str | None, Option(metavar="MODEL", help="By default, the model's source at f16.")

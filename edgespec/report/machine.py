@@ -6,10 +6,10 @@ import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from edgespec.backends import fastest
 from edgespec.backends.choice import Hardware
 from edgespec.backends.native import extension
 from edgespec.backends.onnx import providers as onnx_providers
-from edgespec.bundle.manifest import Bundle
 from edgespec.device import cpu_name, default_threads
 from edgespec.errors import EdgespecError
 from edgespec.gguf.llama_library import describe_build
@@ -17,6 +17,7 @@ from edgespec.report.bandwidth import memory_bandwidth
 from edgespec.report.estimate.profile import VERSION, known_memory
 from edgespec.report.estimate.speeds import Speeds, measure_speeds
 from edgespec.report.provider_checks import ProviderCheck, check_providers
+from edgespec.sources import Bundled, Source
 
 OPTIONAL_PACKAGES = {  # and what each is for
     "tokenizers": "export, and faster tokenizing",
@@ -54,15 +55,16 @@ class Machine:
     llama_cpp: str | None  # its version, and what it was built for
     memory: int | None = None  # bytes
     speeds: Speeds | None = None  # of the native kernels
+    backend_speeds: fastest.Speeds | None = None  # of the model that was named
     version: int = VERSION
 
 
 def examine_machine(
-    bundle: Bundle | None = None, asked: Sequence[str] = (), with_speeds: bool = False
+    source: Source | None = None, asked: Sequence[str] = (), with_speeds: bool = False
 ) -> Machine:
     """Whatever is missing or broken is listed among the problems, and never raised.
 
-    The providers in `asked`, or else all that are installed, are tried on the bundle.
+    The providers in `asked`, or else all that are installed, are tried on the source.
     """
     threads, kernel_sets = default_threads(), extension.kernel_sets()
     not_native = extension.why_not_native()
@@ -87,7 +89,9 @@ def examine_machine(
     checks: dict[str, ProviderCheck] = {}
     try:
         tried = [name for name in asked or providers if name != "cpu"]
-        checks = check_providers(tried, bundle, threads)
+        checks = check_providers(
+            tried, source.bundle if isinstance(source, Bundled) else None, threads
+        )
     except EdgespecError as error:
         problems.append(str(error))
     packages, llama_cpp = {name: _installed_version(name) for name in OPTIONAL_PACKAGES}, None
@@ -96,6 +100,7 @@ def examine_machine(
     except EdgespecError as error:
         problems.append(str(error))
     backend = Hardware().choose("bundle").backend
+    timed = fastest.measured_speeds(source, threads, afresh=True) if source and not asked else None
     runs = kernels if backend == "native" else providers
     return Machine(
         cpu=cpu_name(),
@@ -120,6 +125,7 @@ def examine_machine(
         llama_cpp=llama_cpp,
         memory=known_memory(),
         speeds=speeds,
+        backend_speeds=timed,
     )
 
 

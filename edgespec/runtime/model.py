@@ -71,6 +71,7 @@ class Model:
         draft_hardware: Hardware | None = None,
         context: int | None = None,
         kv: str | None = None,
+        prefill_provider: str | None = None,
         files: Iterable[OpenFile] = (),
         search: Callable[[Backend], EarlyExit] | None = None,
         keep_tables: str | os.PathLike[str] | None = None,
@@ -100,7 +101,7 @@ class Model:
                 closing.callback(file.close)
             kept = None if keep_tables is None else KeptTables(keep_tables, source)
             drafter, tables = None, drafting_tables(source)
-            self.target = hardware.open(source, context, kv)
+            self.target = hardware.open(source, context, kv, prefill_provider)
             closing.callback(self.target.close)
             if self.draft_source:
                 backend = self._open_draft(self.draft_source, draft_hardware or hardware, context)

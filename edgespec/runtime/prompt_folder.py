@@ -21,9 +21,10 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from edgespec.backends.contract import SavedCache
+from edgespec.backends.pending import shared_length
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.files import replacing
-from edgespec.runtime.sequence import OPEN_TOKENS, CachedSequence, shared_length
+from edgespec.runtime.sequence import OPEN_TOKENS, CachedSequence
 
 BLOCK_TOKENS = 256  # whole pages
 _MAGIC, _VERSION = b"EDGEKVCH", 1

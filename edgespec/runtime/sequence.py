@@ -18,6 +18,7 @@ from edgespec.backends.contract import (
     SharedCache,
     SkipsLayers,
 )
+from edgespec.backends.pending import shared_length
 from edgespec.runtime.early_exit import Schedule
 
 KEPT_STATES = 256
@@ -25,13 +26,6 @@ MAX_CHECKPOINTS = 64
 # Of a prefill pass, the last, to which a recurrent model can go back. Each costs memory.
 OPEN_TOKENS = 16
 _HEADER_TOKENS = 8  # after a control token, such as a role's name, which an edit leaves as it is
-
-
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    start, most = 0, min(len(one), len(other))
-    while start < most and one[start : start + 256] == other[start : start + 256]:  # far quicker
-        start += 256
-    return next((i for i in range(start, most) if one[i] != other[i]), most)
 
 
 class CachedSequence:
@@ -119,7 +113,7 @@ class CachedSequence:
         """Tokens that will all be committed."""
         segment = self.segment(tokens, range(-1, len(tokens) - 1), outputs)
         segment.settled, self._is_prefilling = max(len(tokens) - OPEN_TOKENS, 0), True
-        segment.is_prefill = True
+        segment.prefix = self.tokens
         return segment
 
     def forward(self, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Logits:
@@ -144,7 +138,7 @@ class CachedSequence:
     def passes(self, tokens: Sequence[int]) -> list[Sequence[int]]:
         """Of even size, since a last short one would wait for memory."""
         parts, rows = [], self.backend.prompt_rows
-        if self.backend.step_rows:  # each fills a block
+        if self.backend.aligns_prompts:
             ends = [0, *range(rows - len(self.tokens) % rows, len(tokens), rows), len(tokens)]
             return [tokens[first:last] for first, last in pairwise(ends) if first < last]
         for start, end in pairwise([0, *self._cuts(tokens), len(tokens)]):

@@ -47,7 +47,38 @@ class SelfAttention final : public Block {
     project_and_store(pass, stream, false);
   }
 
+  const float* adopt(Pass& pass, const float* entries) const override {
+    if (!stores()) return entries;
+    const size_t size = shape_.head_dim, side = shape_.kv_heads * pass.rows.size() * size;
+    pass.each_span([&](const Span& span) {
+      store(pass, span, [&](int head, int row, float* key, float* value) {
+        const float* source = entries + (head * pass.rows.size() + row) * size;
+        std::copy_n(source, size, key);
+        std::copy_n(source + side, size, value);
+        for (size_t d = 0; d < size && biases_output(); ++d) value[d] -= v_bias_[head * size + d];
+      });
+    });
+    return entries + 2 * side;
+  }
+
  private:
+  // fill(head, row, key, value) makes each entry.
+  template <class Fill> void store(Pass& pass, const Span& span, const Fill& fill) const {
+    LayerCache& cache = cache_of(span);
+    const int size = shape_.head_dim, end_slot = cache.slots.committed() + cache.slots.pending();
+    const int first_slot = end_slot - (span.end - span.first);
+    cache.make_writable(span.sequence.pages(), first_slot, end_slot);
+    pass.pool.run(shape_.kv_heads, [&](int head, int) {
+      alignas(64) float key[kMaxHeadDim], value[kMaxHeadDim];
+      for (int row = span.first; row < span.end; ++row) {
+        fill(head, row, key, value);
+        if (cache.rotates_keys()) pass.kernels.hadamard(key, size);
+        if (cache.rotates_values()) pass.kernels.hadamard(value, size);
+        cache.write(pass.kernels, head, first_slot + row - span.first, pass.rows[row].position, key, value);
+      }
+    });
+  }
+
   void project_and_store(Pass& pass, const float* stream, bool with_queries) const {
     const Activations input = pass.inputs ? pass.prepare(pass.inputs, q_.columns, nullptr)
                                           : pass.prepare(stream, q_.columns, norm_.data());
@@ -87,23 +118,14 @@ void SelfAttention::place_head(const Pass& pass, int row, float* head, const Vec
 }
 
 void SelfAttention::store_keys(Pass& pass, const Span& span, size_t query_width) const {
-  LayerCache& cache = cache_of(span);
   const size_t width = query_width + k_.rows + v_.rows;
-  const int size = shape_.head_dim, end_slot = cache.slots.committed() + cache.slots.pending();
-  const int first_slot = end_slot - (span.end - span.first);
-  cache.make_writable(span.sequence.pages(), first_slot, end_slot);
-  pass.pool.run(shape_.kv_heads, [&](int head, int) {
-    alignas(64) float key[kMaxHeadDim], value[kMaxHeadDim];
-    for (int row = span.first; row < span.end; ++row) {
-      const float* source = pass.projected.data() + row * width + query_width + head * size;
-      std::copy_n(source, size, key);
-      std::copy_n(source + v_.rows, size, value);  // the keys again, if it has no values
-      if (!v_norm_.empty()) pass.normalize(value, size, v_norm_);
-      place_head(pass, row, key, k_norm_);
-      if (cache.rotates_keys()) pass.kernels.hadamard(key, size);
-      if (cache.rotates_values()) pass.kernels.hadamard(value, size);
-      cache.write(pass.kernels, head, first_slot + row - span.first, pass.rows[row].position, key, value);
-    }
+  const int size = shape_.head_dim;
+  store(pass, span, [&](int head, int row, float* key, float* value) {
+    const float* source = pass.projected.data() + row * width + query_width + head * size;
+    std::copy_n(source, size, key);
+    std::copy_n(source + v_.rows, size, value);  // the keys again, if it has no values
+    if (!v_norm_.empty()) pass.normalize(value, size, v_norm_);
+    place_head(pass, row, key, k_norm_);
   });
 }
 

@@ -16,6 +16,8 @@ class Block {
   virtual void run(Pass& pass, float* stream) const = 0;
   // Only leaves in the rows' sequences what later tokens need.
   virtual void remember(Pass&, const float* /*stream*/) const {}
+  // The same, from keys and values that were computed elsewhere. Returns the end of those it took.
+  virtual const float* adopt(Pass&, const float* entries) const { return entries; }
 };
 
 struct BlockSite {

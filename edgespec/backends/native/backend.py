@@ -24,7 +24,7 @@ class NativeBackend:
     name = "native"
     trees = batch_invariant = True
     row_counts: tuple[int, ...] = ()
-    max_sequences, step_rows = 8, 0
+    max_sequences, step_rows, aligns_prompts = 8, 0, False
     expert_costs: Sequence[float]
     model: _native.Model
 
@@ -43,8 +43,8 @@ class NativeBackend:
         self._tensors, stored = tensors, tensors.description
         self._unloaded = tensors.adapters.tensors if tensors.adapters else {}
         try:
-            small, large = key_biases(tensors)
-            self.shape = native_shape(tensors, context, large)
+            small, self._large_biases = key_biases(tensors)
+            self.shape = native_shape(tensors, context, self._large_biases)
             self.model = (
                 _native.Model(self.shape, target.model) if target else _native.Model(self.shape)
             )
@@ -73,20 +73,26 @@ class NativeBackend:
         return _native.Sequence(self.model, self.pages, self.pool)
 
     def run(self, batch: Sequence[Segment]) -> list[Logits]:
-        parts = []
-        for s in batch:
-            sequence = cast(_native.Sequence, s.cache)
-            logits = np.empty((s.outputs, sequence.head_rows), np.float32)
-            if s.taps:
-                hidden = self._tensors.description.architecture.hidden
-                s.tapped = np.empty((len(s.taps), len(s.tokens), hidden), np.float32)
-            tokens, parents = list(map(int, s.tokens)), list(map(int, s.parents))
-            inputs = self._layer_embeddings(tokens) if s.inputs is None else s.inputs
-            lender = cast(_native.Sequence | None, s.lender)
-            extras = s.steps, s.stream, s.taps, s.tapped, inputs, s.settled, lender
-            parts.append((sequence, tokens, parents, logits, *extras))
+        parts = list(map(self._part, batch))
         self._batch.forward(parts)
         return [part[3] for part in parts]
+
+    def adopt(self, segment: Segment, entries: Sequence[NDArray[np.floating]]) -> None:
+        """Add a chain from the committed tokens on, whose cache another engine has computed.
+
+        That has, for each layer, [key or value, kv_heads, tokens, head_dim].
+        """
+        positions, own = segment.cache.length + np.arange(len(segment.tokens)), []
+        for index, a in self._tensors.description.architecture.cached.items():
+            own.append(pair := entries[index].astype(np.float32))
+            if a.rope and index in self._large_biases:  # which this cache leaves out
+                bias = np.reshape(self._large_biases[index], (a.kv_heads, 1, -1))
+                rotated = bias[..., : a.pairs] + 1j * bias[..., a.pairs : 2 * a.pairs]
+                rotated = (
+                    rotated * a.rope.scale * np.exp(1j * np.outer(positions, a.rope.frequencies))
+                )
+                pair[0, ..., : 2 * a.pairs] -= np.concatenate([rotated.real, rotated.imag], axis=-1)
+        self._batch.adopt(self._part(segment), np.concatenate(own, axis=None))
 
     def run_to_choose(self, batch: Sequence[Segment]) -> list[Logits]:
         return self.run(batch)
@@ -121,6 +127,18 @@ class NativeBackend:
     def close(self) -> None:
         for name in ("model", "pages", "_batch"):
             vars(self).pop(name, None)
+
+    def _part(self, s: Segment) -> "_native._Segment":
+        sequence = cast(_native.Sequence, s.cache)
+        logits = np.empty((s.outputs, sequence.head_rows), np.float32)
+        if s.taps:
+            hidden = self._tensors.description.architecture.hidden
+            s.tapped = np.empty((len(s.taps), len(s.tokens), hidden), np.float32)
+        tokens, parents = list(map(int, s.tokens)), list(map(int, s.parents))
+        inputs = self._layer_embeddings(tokens) if s.inputs is None else s.inputs
+        lender = cast(_native.Sequence | None, s.lender)
+        extras = s.steps, s.stream, s.taps, s.tapped, inputs, s.settled, lender
+        return sequence, tokens, parents, logits, *extras
 
     def _layer_embeddings(self, tokens: Sequence[int]) -> NDArray[np.float32] | None:
         """The table is as large as the rest of the model, so it stays in its file."""

@@ -17,7 +17,7 @@ def probe(backend: SingleSequence, vocabulary: int) -> Logits:
     logits = [backend.forward(tokens[:1], [-1], 1)]
     backend.truncate(0)
     if prompt > 0:
-        whole = Segment(backend, tokens[:prompt], range(-1, prompt - 1), prompt, is_prefill=True)
+        whole = Segment(backend, tokens[:prompt], range(-1, prompt - 1), prompt, prefix=())
         logits += backend.run([whole])
         backend.commit(range(prompt))
         logits.append(backend.forward(tokens[:5], [-1, -1, 1, 2, 2], 5))

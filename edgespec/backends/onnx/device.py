@@ -45,6 +45,7 @@ class DeviceBlocks:
         self.session = graphs.open(kind, options={option: "1"} if option else None)
         self._cropper = graphs.open(names.crop(kind))
         self._input_names = {each.name for each in self.session.get_inputs()}
+        self._is_fused = kind != names.SCATTER
         self._head_rows, self._prompt_rows = graphs.head_rows, prompt_rows
         self._most_slots = context + -context % prompt_rows
         self._caches: list[Any] = [
@@ -65,17 +66,16 @@ class DeviceBlocks:
             capacity := max(min(doubled(FIRST_CAPACITY, end), self._most_slots), end)
         ) != self._capacity:
             self._resize(capacity)
-        inputs: Arrays = {
-            names.TOKENS: np.array(tokens, np.int32),
-            names.LAST_SLOT: np.array([end - 1], np.int32),
-        }
+        inputs: Arrays = {names.TOKENS: np.array(tokens, np.int32)}
+        if self._is_fused:
+            inputs[names.LAST_SLOT] = np.array([end - 1], np.int32)
         if names.POSITIONS in self._input_names:
             inputs[names.POSITIONS] = np.arange(start, end, dtype=np.int64)
         if self._captures and len(outputs) == len(tokens) < self._prompt_rows:
             return self._replay(inputs)
-        inputs |= {names.SLOTS: np.array([end], np.int32)}
-        inputs |= {names.LOGIT_ROWS: np.array(outputs, np.int32)}
-        binding = self._binding
+        binding, inputs[names.LOGIT_ROWS] = self._binding, np.array(outputs, np.int32)
+        if self._is_fused:
+            inputs[names.SLOTS] = np.array([end], np.int32)
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
         binding.bind_output(names.LOGITS, *self._device)
@@ -122,8 +122,6 @@ class DeviceBlocks:
         held = {name: self._upload(array) for name, array in (inputs | every_row).items()}
         for name, value in held.items():
             binding.bind_ortvalue_input(name, value)
-        # The host reads this once, as it captures, so it must serve for any block.
-        binding.bind_cpu_input(names.SLOTS, np.array([self._capacity], np.int32))
         logits = self._upload(np.zeros((rows, self._head_rows), self._float))
         top = self._upload(np.zeros((rows, 2 * min(names.SHORTLIST, self._head_rows)), np.float32))
         binding.bind_ortvalue_output(names.LOGITS, logits)
@@ -153,6 +151,12 @@ class DeviceBlocks:
     def _bound(self) -> Any:
         """A cache is both an input and an output, so the graph writes it in place."""
         binding, caches = self.session.io_binding(), iter(self._caches)
+        if self._is_fused:  # read once in a capture, so it must serve for any block
+            binding.bind_cpu_input(names.SLOTS, np.array([self._shapes[0][2]], np.int32))
+        else:
+            binding.bind_cpu_input(
+                names.SLOT_NUMBERS, np.arange(self._shapes[0][2], dtype=np.float32)
+            )
         for name, table in self._tables.items():
             binding.bind_ortvalue_input(name, table)
         for layer in range(len(self._caches) // 2):

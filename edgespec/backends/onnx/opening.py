@@ -37,19 +37,27 @@ class Findings:
 
 
 def open_padded(
-    graphs: Graphs, context: int, step_rows: int | None = None, *, afresh: bool = False
+    graphs: Graphs,
+    context: int,
+    step_rows: int | None = None,
+    *,
+    afresh: bool = False,
+    only_prefill: bool = False,
 ) -> tuple[PaddedBackend, Findings]:
     model, files = graphs.model, graphs.bundle.manifest.files
     stored = [files[name] for name in (model.weights, *model.graphs.values()) if name in files]
-    record = Record(stored, context, step_rows, providers.identity(graphs.provider))
+    record = Record(stored, context, step_rows, only_prefill, providers.identity(graphs.provider))
     if findings := None if afresh else _recalled(record):
         backend = PaddedBackend(graphs, findings.shapes, context)
     else:
-        backend, findings = _examine(graphs, context, step_rows)
+        backend, findings = _examine(graphs, context, step_rows, only_prefill)
         if not afresh and backend.provider != providers.CPU.name:
             _log.warning("%s runs %s", model.source, findings.describe())
             record.write(asdict(findings))
-    backend.batch_invariant = holds_its_bits(backend, model.architecture.vocabulary)
+    backend.weight_share = findings.placement.weight_share
+    backend.batch_invariant = not only_prefill and holds_its_bits(
+        backend, model.architecture.vocabulary
+    )
     return backend, findings
 
 
@@ -63,7 +71,9 @@ def _recalled(record: Record) -> Findings | None:
         return None
 
 
-def _examine(graphs: Graphs, context: int, step_rows: int | None) -> tuple[PaddedBackend, Findings]:
+def _examine(
+    graphs: Graphs, context: int, step_rows: int | None, only_prefill: bool
+) -> tuple[PaddedBackend, Findings]:
     """The first graph that the provider takes, and runs as the CPU does."""
     vocabulary, refusals = graphs.model.architecture.vocabulary, []
 
@@ -76,6 +86,7 @@ def _examine(graphs: Graphs, context: int, step_rows: int | None) -> tuple[Padde
     for graph in graphs.padded_kinds():
         steps, prompts = _row_counts(graphs, graph, step_rows)
         for prompt_rows in prompts:
+            steps = (prompt_rows,) if only_prefill else steps
             try:
                 with contextlib.ExitStack() as closing:
                     backend = PaddedBackend(graphs, Shapes(graph, steps[0], prompt_rows), context)

@@ -17,6 +17,7 @@ from edgespec.backends.onnx import providers
 from edgespec.backends.onnx.blocks import Blocks, HostBlocks
 from edgespec.backends.onnx.device import DeviceBlocks
 from edgespec.backends.onnx.graphs import Graphs, fixed_shapes
+from edgespec.backends.pending import shared_length
 from edgespec.bundle import graph_names as names
 from edgespec.errors import EdgespecError
 
@@ -74,6 +75,8 @@ class _BlockLine:
 
 
 class PaddedBackend(Chained):
+    aligns_prompts = True
+    weight_share = 1.0  # that the provider took
     _line: _BlockLine
 
     def __init__(self, graphs: Graphs, shapes: Shapes, context: int) -> None:
@@ -114,6 +117,19 @@ class PaddedBackend(Chained):
         self._first_stepped = self.context
         return length
 
+    def prefill(self, tokens: Sequence[int], outputs: int) -> Logits:
+        """Leave the cache holding exactly these tokens."""
+        known = self.truncate(min(self.shared_length(tokens), len(tokens) - outputs))
+        rest = tokens[known:]
+        logits = self.run(
+            [Segment(self, rest, range(-1, len(rest) - 1), outputs, prefix=tokens[:known])]
+        )
+        self.commit(range(len(rest)))
+        return logits[0]
+
+    def shared_length(self, tokens: Sequence[int]) -> int:
+        return shared_length(self._committed, tokens)
+
     def entries(self, start: int, stop: int) -> list[NDArray[Any]]:
         with providers.explained(self._line.failure):
             return self._line.blocks.entries(start, stop)
@@ -130,8 +146,8 @@ class PaddedBackend(Chained):
 
     def _passes(self, segment: Segment) -> Iterator[tuple[list[int], int, int]]:
         line = self._line
-        line.is_prefill = segment.is_prefill
-        line.rows = self.prompt_rows if segment.is_prefill else self.step_rows
+        line.is_prefill = segment.prefix is not None
+        line.rows = self.prompt_rows if line.is_prefill else self.step_rows
         for tokens, start, outputs in super()._passes(segment):
             if line.rows != self.prompt_rows:
                 self._first_stepped = min(self._first_stepped, start - start % line.rows)

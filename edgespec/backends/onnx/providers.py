@@ -35,6 +35,7 @@ class Provider:
     settings: Mapping[str, str] = field(default_factory=dict)  # of its sessions
     memory_patterns: bool = True
     wants_original_graph: bool = False  # it has its own optimiser, which our fusions would hinder
+    package: str | None = None  # with which it is tried as the default backend
     threads_option: str | None = None  # it has its own thread pool
 
 
@@ -50,15 +51,17 @@ PROVIDERS: Mapping[str, Provider] = {
         graphs=_ON_GPUS,
         prompt_rows=(256,),
         device="cuda",
+        package="onnxruntime-gpu",
         capture_option="enable_cuda_graph",
         settings={"ep.cuda.fpa_intb_gemm": "1"},  # products on tensor cores, even of a few rows
     ),
     "directml": Provider(
         "DmlExecutionProvider",
         "onnxruntime-directml",
-        graphs=_ON_GPUS,
+        graphs=(names.SCATTER, names.PLAIN),
         prompt_rows=(128,),
         device="dml",
+        package="onnxruntime-directml",
         memory_patterns=False,
     ),
     "coreml": Provider(
@@ -75,9 +78,13 @@ PROVIDERS: Mapping[str, Provider] = {
         graphs=_ON_GPUS,
         prompt_rows=(128, 16),  # with some drivers, its attention is wrong from 32 rows up
         device="webgpu",
+        package="onnxruntime-ep-webgpu",
     ),
     "openvino": Provider(
-        "OpenVINOExecutionProvider", "onnxruntime-openvino", wants_original_graph=True
+        "OpenVINOExecutionProvider",
+        "onnxruntime-openvino",
+        wants_original_graph=True,
+        package="onnxruntime-openvino",
     ),
     "qnn": Provider(
         "QNNExecutionProvider",
@@ -85,6 +92,7 @@ PROVIDERS: Mapping[str, Provider] = {
         "onnxruntime_qnn",
         {"backend_type": "htp", **_SIMULATED_HTP},
         fixed_rows=16,
+        package=None if _SIMULATED_HTP else "onnxruntime-qnn",
     ),
     "nnapi": Provider("NnapiExecutionProvider", "an Android build of onnxruntime", fixed_rows=16),
     "xnnpack": Provider(

@@ -96,10 +96,10 @@ class GraphBuilder:
         }
         return self.op_with_outputs(len(otherwise), "If", condition, **branches)
 
-    def floats(self, values: ArrayLike) -> ir.Value:
-        return self._constant(np.array(values, self.float.numpy()))
+    def floats(self, values: ArrayLike, dtype: ir.DataType | None = None) -> ir.Value:
+        return self._constant(np.array(values, (dtype or self.float).numpy()))
 
-    def integers(self, values: int | Sequence[int]) -> ir.Value:
+    def integers(self, values: ArrayLike) -> ir.Value:
         return self._constant(np.array(values, np.int64))
 
     def reshape(self, value: ir.Value, *shape: int) -> ir.Value:

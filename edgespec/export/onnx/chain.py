@@ -3,6 +3,7 @@
 No node reads a shape or runs on the host, so a provider can capture a pass and replay it.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +21,7 @@ from edgespec.export.onnx.operators import Operators, soft_cap, stream_scale
 _INT32, _FLOAT = ir.DataType.INT32, ir.DataType.FLOAT
 
 
-def can_chain(a: Architecture) -> bool:
+def can_fuse(a: Architecture) -> bool:
     """GroupQueryAttention applies rope itself only to such heads."""
     return all(m.head_dim % 16 == 0 and m.pairs % 8 == 0 for m in a.attention.values())
 
@@ -68,12 +69,12 @@ class _Joined(Operators):
         return normed
 
 
-class _Chain:
+class Chain(ABC):
+    _ops: Operators
+
     def __init__(self, model: StoredModel, kind: str) -> None:
         self._model, self._architecture = model, model.architecture
         a, self._graph = model.architecture, (graph := GraphBuilder([model], kind, {}))
-        self._ops = _Joined(graph, a.norm_epsilon)
-        self._sizes = [graph.input(name, _INT32, [1]) for name in (names.LAST_SLOT, names.SLOTS)]
         self._tables = {
             index: [
                 graph.input(name, graph.float, ["capacity", len(a.rotaries[index].frequencies)])
@@ -81,18 +82,17 @@ class _Chain:
             ]
             for index in sorted({layer.rotary for layer in a.layers if layer.rotary is not None})
         }
-        self._factors = None
-        if a.query_growth:
-            positions = graph.input(names.POSITIONS, ir.DataType.INT64, ["rows"])
-            self._factors = query_factors(graph, a, positions)
-        self._lent = {mixer.kv_source for mixer in a.attention.values()}
-        self._rows: dict[int, Sequence[ir.Value]] = {}  # a layer's keys, before rope, and values
 
     def build(self) -> bytes:
         graph, ops, a = self._graph, self._ops, self._architecture
         x, inputs = embed(graph, ops, a, graph.input(names.TOKENS, _INT32, ["rows"]))
         for index, mixer in a.attention.items():
-            (x,) = dense(graph, ops, a.activation, f"layers.{index}.", self._mix(x, index, mixer))
+            shape = (1, mixer.kv_heads, "capacity", mixer.head_dim)
+            past = [graph.input(name, graph.float, shape) for name in names.cache_inputs(index)]
+            x, *cache = self._mix(x, index, mixer, past)
+            for value, name in zip(cache, names.cache_outputs(names.CHAIN, index), strict=True):
+                graph.output(value, name, shape)
+            (x,) = dense(graph, ops, a.activation, f"layers.{index}.", x)
             x = layer_end(graph, ops, index, x, inputs)
         wanted = graph.input(names.LOGIT_ROWS, _INT32, ["outputs"])
         head = head_name(self._model.tensors)
@@ -103,11 +103,32 @@ class _Chain:
         graph.output(_top(graph, logits, count), names.TOP, ["outputs", 2 * count], _FLOAT)
         return graph.serialize()
 
-    def _mix(self, before: ir.Value, index: int, a: Attention) -> ir.Value:
+    @abstractmethod
+    def _mix(
+        self, before: ir.Value, index: int, a: Attention, past: Sequence[ir.Value]
+    ) -> Sequence[ir.Value]:
+        """The stream, and then the whole cache."""
+
+
+class FusedChain(Chain):
+    _ops: _Joined
+
+    def __init__(self, model: StoredModel, kind: str) -> None:
+        super().__init__(model, kind)
+        a, graph = self._architecture, self._graph
+        self._ops, self._factors = _Joined(graph, a.norm_epsilon), None
+        self._sizes = [graph.input(name, _INT32, [1]) for name in (names.LAST_SLOT, names.SLOTS)]
+        if a.query_growth:
+            positions = graph.input(names.POSITIONS, ir.DataType.INT64, ["rows"])
+            self._factors = query_factors(graph, a, positions)
+        self._lent = {mixer.kv_source for mixer in a.attention.values()}
+        self._rows: dict[int, Sequence[ir.Value]] = {}  # a layer's keys, before rope, and values
+
+    def _mix(
+        self, before: ir.Value, index: int, a: Attention, past: Sequence[ir.Value]
+    ) -> Sequence[ir.Value]:
         graph, ops, prefix = self._graph, self._ops, f"layers.{index}."
         qkv = self._project(ops.norm(before, prefix + "attention_norm"), index, a)
-        shape = (1, a.kv_heads, "capacity", a.head_dim)
-        past = [graph.input(name, graph.float, shape) for name in names.cache_inputs(index)]
         rotary = self._architecture.layers[index].rotary
         mixed, *cache = graph.op_with_outputs(
             3,
@@ -120,10 +141,8 @@ class _Chain:
             local_window_size=a.window or -1,
             do_rotary=int(rotary is not None),
         )
-        for value, name in zip(cache, names.cache_outputs(names.CHAIN, index), strict=True):
-            graph.output(value, name, shape)
         update = ops.norm(ops.linear(mixed, prefix + "o"), prefix + "attention_out_norm")
-        return ops.residual(before, update)
+        return ops.residual(before, update), *cache
 
     def _project(self, x: ir.Value, index: int, a: Attention) -> Sequence[ir.Value | None]:
         graph, ops, prefix = self._graph, self._ops, f"layers.{index}."
@@ -161,10 +180,6 @@ def _top(graph: GraphBuilder, logits: ir.Value, count: int) -> ir.Value:
     probabilities = graph.op("Softmax", graph.op("Cast", logits, to=int(_FLOAT)), axis=-1)
     highest, tokens = graph.op_with_outputs(2, "TopK", probabilities, graph.integers([count]))
     return graph.op("Concat", highest, graph.op("Cast", tokens, to=int(_FLOAT)), axis=1)
-
-
-def chain_graph(model: StoredModel, kind: str) -> bytes:
-    return _Chain(model, kind).build()
 
 
 def crop_graph(kind: str) -> bytes:

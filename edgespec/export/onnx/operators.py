@@ -229,28 +229,37 @@ class Plain(Operators):
     ) -> Sequence[ir.Value]:
         """The mixed values, then the new keys and values."""
         graph, op = self._graph, self._graph.op
-
-        def heads_first(x: ir.Value, heads: int) -> ir.Value:
-            return op("Transpose", graph.reshape(x, 1, -1, heads, a.head_dim), perm=[0, 2, 1, 3])
-
-        def regrouped(x: ir.Value, groups: int) -> ir.Value:
-            return graph.reshape(x, 1, groups, -1, 0)  # 0 keeps the last dimension
-
-        (q, k, v), (past_keys, past_values) = qkv, past
-        keys, values = heads_first(k, a.kv_heads), heads_first(v, a.kv_heads)
-
-        # Heads that share a key head become its rows: [1, kv_heads, sharing * rows, head_dim].
-        queries = regrouped(heads_first(graph.scale(q, a.scale), a.heads), a.kv_heads)
+        (queries, keys, values), (past_keys, past_values) = self._by_head(a, qkv), past
         products = [
             op("MatMul", queries, op("Transpose", part, perm=[0, 1, 3, 2]))
             for part in (past_keys, keys)
         ]
-        scores = soft_cap(graph, op("Concat", *products, axis=3), a.softcap)
-        weights = op("Softmax", op("Add", regrouped(scores, a.heads), mask), axis=-1)
-        sizes = op("Concat", *(op("Shape", t, start=2, end=3) for t in (past_keys, keys)), axis=0)
-        of_past, of_new = graph.op_with_outputs(
-            2, "Split", regrouped(weights, a.kv_heads), sizes, axis=3
+        weights = self._weights(
+            a, soft_cap(graph, op("Concat", *products, axis=3), a.softcap), mask
         )
+        sizes = op("Concat", *(op("Shape", t, start=2, end=3) for t in (past_keys, keys)), axis=0)
+        of_past, of_new = graph.op_with_outputs(2, "Split", weights, sizes, axis=3)
         mixed = op("Add", op("MatMul", of_past, past_values), op("MatMul", of_new, values))
-        rows_first = op("Transpose", regrouped(mixed, a.heads), perm=[0, 2, 1, 3])
-        return graph.reshape(rows_first, 1, -1, a.heads * a.head_dim), keys, values
+        return self._by_row(a, mixed), keys, values
+
+    def _by_head(self, a: Attention, qkv: Sequence[ir.Value]) -> Sequence[ir.Value]:
+        """Heads that share a key head become its rows: [1, kv_heads, sharing * rows, head_dim]."""
+        graph, (q, k, v) = self._graph, qkv
+
+        def heads_first(x: ir.Value, heads: int) -> ir.Value:
+            x = graph.reshape(x, 1, -1, heads, a.head_dim)
+            return graph.op("Transpose", x, perm=[0, 2, 1, 3])
+
+        queries = self._regrouped(heads_first(graph.scale(q, a.scale), a.heads), a.kv_heads)
+        return queries, heads_first(k, a.kv_heads), heads_first(v, a.kv_heads)
+
+    def _weights(self, a: Attention, scores: ir.Value, mask: ir.Value) -> ir.Value:
+        masked = self._graph.op("Add", self._regrouped(scores, a.heads), mask)
+        return self._regrouped(self._graph.op("Softmax", masked, axis=-1), a.kv_heads)
+
+    def _by_row(self, a: Attention, mixed: ir.Value) -> ir.Value:
+        rows_first = self._graph.op("Transpose", self._regrouped(mixed, a.heads), perm=[0, 2, 1, 3])
+        return self._graph.reshape(rows_first, 1, -1, a.heads * a.head_dim)
+
+    def _regrouped(self, x: ir.Value, groups: int) -> ir.Value:
+        return self._graph.reshape(x, 1, groups, -1, 0)  # 0 keeps the last dimension

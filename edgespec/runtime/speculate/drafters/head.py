@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.contract import Backend, Logits, Segment
-from edgespec.runtime.sequence import CachedSequence, shared_length
+from edgespec.backends.pending import shared_length
+from edgespec.runtime.sequence import CachedSequence
 from edgespec.runtime.speculate.drafters.contract import Verdict, from_logprobs
 from edgespec.runtime.speculate.drafters.model_drafter import ModelDrafter
 from edgespec.runtime.speculate.tree import Features, Node
