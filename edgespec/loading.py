@@ -261,7 +261,7 @@ class Loading:
         """Beside a target on ONNX Runtime's CPU provider, "cpu" means that too."""
         if same_kind and self.draft_provider in (None, self.provider or "cpu"):
             return targets
-        return Hardware("auto", self.draft_provider, self.threads)
+        return Hardware("auto", self.draft_provider, self.threads, step_rows=self.step_rows)
 
 
 def _can_move(source: Source) -> bool:

@@ -44,6 +44,18 @@ def assert_greedy(reference, prompt, tokens, tolerance):
     assert (logits.max(axis=1) - logits[range(len(tokens)), tokens]).max() <= tolerance
 
 
+def check_exact_speculation(model, max_tokens=24):
+    """`auto` speculates, and leaves every token and log-probability, greedy or sampled."""
+    prompt = TOKENS[:20]
+    for sampling in ({}, {"temperature": 1, "seed": 3}):
+        settings = {"raw": True, "max_tokens": max_tokens, "logprobs": 2, **sampling}
+        plain = model.generate(prompt, speculate="off", **settings)
+        script(model, prompt, plain.tokens, 0.8)
+        fast = model.generate(prompt, **settings)
+        assert 0 < fast.stats.accepted < fast.stats.drafted
+        assert fast.logprobs == plain.logprobs
+
+
 def check_speculation(model, reference, tolerance, max_tokens=40):
     """Right and wrong guesses, in trees, leave the reference's greedy answer."""
     prompt = TOKENS[:20]

@@ -8,7 +8,7 @@ from scripted import script
 from tiny_models import quick_recipe
 
 import edgespec
-from edgespec.backends.onnx import backend as onnx_backend
+from edgespec.backends.onnx.graphs import Graphs
 from edgespec.errors import UsageError
 from edgespec.export.pipeline import export_bundle
 from edgespec.export.recipe import Recipe
@@ -26,8 +26,8 @@ def bundle(tiny_source, tmp_path_factory):
 
 @pytest.fixture
 def model(bundle, monkeypatch):
-    monkeypatch.setattr(onnx_backend, "choose_graph", lambda *_: "fixed")
-    with edgespec.load(bundle.folder, backend="onnx") as model:
+    monkeypatch.setattr(Graphs, "padded_kinds", lambda _: ["fixed"])
+    with edgespec.load(bundle.folder, backend="onnx", step_rows=4) as model:
         yield model
 
 
@@ -51,16 +51,18 @@ def test_trees_of_any_size_are_padded_or_split(model, reference):
     check_random_trees(model.target, reference.logits, 0.05)
 
 
-def test_guesses_fit_the_largest_graph_and_the_context(model, reference):
-    plain = reference.generate(TOKENS[:20], raw=True, max_tokens=70)
+def test_speculation_fits_the_graphs_and_the_context(model, reference):
+    plain = model.generate(TOKENS[:20], raw=True, max_tokens=200, speculate="off")
     script(model, TOKENS[:20], plain.tokens, 0.8)
-    backend, rows = model.target, []
-    forward = backend.forward
-    backend.forward = lambda tokens, *rest: rows.append(len(tokens)) or forward(tokens, *rest)
-    result = model.generate(TOKENS[:20], raw=True, max_tokens=200, speculate="suffix,draft")
-    assert len(result.tokens) == 70 and result.stats.accepted > 20
-    assert max(rows) <= ROWS[-1]
+    result = model.generate(TOKENS[:20], raw=True, max_tokens=200)
+    assert (model.target.graph, len(result.tokens)) == ("fixed", 70)
+    assert result.tokens == plain.tokens and result.stats.accepted > 20
     assert_greedy(reference, TOKENS[:20], result.tokens, 0.05)
+
+
+def test_steps_have_one_of_the_fixed_sizes(model, bundle):
+    with pytest.raises(UsageError, match=r"fixed rows, \[1, 4, 16\]"):
+        edgespec.load(bundle.folder, backend="onnx", step_rows=8)
 
 
 def test_a_pass_is_priced_as_the_graph_that_runs_it():

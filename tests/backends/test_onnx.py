@@ -1,4 +1,3 @@
-import dataclasses
 import subprocess
 import sys
 
@@ -7,8 +6,8 @@ import pytest
 import tiny_models
 from backend_checks import TOKENS, feed, path_to
 
-from edgespec.backends.onnx import providers as onnx_providers
 from edgespec.backends.onnx.backend import OnnxBackend
+from edgespec.backends.onnx.graphs import Graphs
 from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.writing import write_manifest
 from edgespec.errors import EdgespecError
@@ -29,20 +28,15 @@ def bundle(checkpoint, tmp_path_factory):
     return tiny_models.write_bundle(checkpoint, tmp_path_factory.mktemp("bundle"))
 
 
-@pytest.fixture(params=["fused", "plain", "resident", "padded"])
-def backend(request, bundle, monkeypatch):
-    if request.param == "padded":
-        monkeypatch.setattr(
-            onnx_providers, "CPU", dataclasses.replace(onnx_providers.CPU, fixed_rows=16)
-        )
-    graph = request.param.replace("padded", "plain")
-    return OnnxBackend(bundle, bundle.manifest.target, threads=1, context=512, graph=graph)
+@pytest.fixture(params=["fused", "plain"])
+def backend(request, bundle):
+    return OnnxBackend(Graphs(bundle, bundle.manifest.target, 1), context=512, graph=request.param)
 
 
 @pytest.fixture(scope="module")
 def reference(bundle):
     """The logits of a sequence, run as one cold prompt."""
-    cold = OnnxBackend(bundle, bundle.manifest.target, threads=1, context=512)
+    cold = OnnxBackend(Graphs(bundle, bundle.manifest.target, 1), context=512)
 
     def logits(tokens):
         cold.truncate(0)
@@ -121,7 +115,7 @@ def test_a_trimmed_head_gives_the_chosen_columns(checkpoint, tmp_path, graph):
     )
     bundle = write_manifest(tmp_path, Manifest(whole.target, whole.text, draft))
     full, trimmed = (
-        OnnxBackend(bundle, model, threads=1, context=8, graph=graph).forward([9, 8], [-1, 0], 2)
+        OnnxBackend(Graphs(bundle, model, 1), context=8, graph=graph).forward([9, 8], [-1, 0], 2)
         for model in (whole.target, draft)
     )
     np.testing.assert_allclose(trimmed, full[:, ids], **CLOSE)
@@ -131,7 +125,7 @@ def test_a_damaged_graph_is_named(checkpoint, tmp_path):
     bundle = tiny_models.write_bundle(checkpoint, tmp_path)
     (tmp_path / "target.fused.onnx").write_bytes(b"not a graph")
     with pytest.raises(EdgespecError, match=r"cannot load .*target\.fused\.onnx"):
-        OnnxBackend(bundle, bundle.manifest.target, threads=1, context=8)
+        OnnxBackend(Graphs(bundle, bundle.manifest.target, 1), context=8)
 
 
 def test_running_imports_nothing_that_only_export_needs(bundle):
@@ -139,8 +133,9 @@ def test_running_imports_nothing_that_only_export_needs(bundle):
 import pathlib, sys
 from edgespec.bundle.reading import open_bundle
 from edgespec.backends.onnx.backend import OnnxBackend
+from edgespec.backends.onnx.graphs import Graphs
 bundle = open_bundle(pathlib.Path({str(bundle.folder)!r}))
-OnnxBackend(bundle, bundle.manifest.target, threads=1, context=8).forward([3], [-1], 1)
+OnnxBackend(Graphs(bundle, bundle.manifest.target, 1), context=8).forward([3], [-1], 1)
 print(sorted({{"onnx", "onnx_ir", "torch", "transformers"}} & set(sys.modules)))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

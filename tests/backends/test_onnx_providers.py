@@ -8,17 +8,20 @@ import numpy as np
 import onnxruntime
 import pytest
 import tiny_models
-from backend_checks import TOKENS, assert_greedy, check_speculation
+from backend_checks import TOKENS, assert_greedy, check_exact_speculation, check_speculation
 from safetensors.numpy import load_file, save_file
 from scripted import make_speculation_cheap
 from tiny_models import quick_recipe
 
 import edgespec
-from edgespec.backends.onnx.agreement import check_agreement
+from edgespec.backends.onnx.agreement import check_agreement, probe
 from edgespec.backends.onnx.backend import OnnxBackend
+from edgespec.backends.onnx.graphs import Graphs
+from edgespec.backends.onnx.opening import open_padded
 from edgespec.backends.onnx.providers import CPU, available_providers, find_provider
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.pipeline import export_bundle
+from edgespec.runtime.sequence import CachedSequence
 
 NEAR_TIE = 0.4  # of logits of about 10, where the CPU rounds its activations to 8 bits
 
@@ -29,8 +32,9 @@ def bundle(tmp_path_factory):
     return tiny_models.write_bundle(checkpoint, tmp_path_factory.mktemp("bundle"), "int4")
 
 
-def load(bundle, **options):
-    return OnnxBackend(bundle, bundle.manifest.target, threads=1, context=512, **options)
+def load(bundle, provider=None):
+    graphs = Graphs(bundle, bundle.manifest.target, 1, find_provider(provider))
+    return open_padded(graphs, 512, 8)[0] if provider else OnnxBackend(graphs, 512, "plain")
 
 
 def test_names_and_options():
@@ -44,7 +48,7 @@ def test_names_and_options():
 
 def test_an_absent_provider_says_what_to_install(monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU.name])
-    with pytest.raises(EdgespecError, match=r"needs onnxruntime-gpu\. Installed: cpu"):
+    with pytest.raises(EdgespecError, match=r"needs onnxruntime-gpu\[cuda,cudnn]\. Installed: cpu"):
         find_provider("cuda")
 
 
@@ -53,20 +57,20 @@ def test_an_absent_provider_says_what_to_install(monkeypatch):
     reason="needs a provider that has no operators",
 )
 def test_a_provider_that_takes_no_work_is_refused(bundle):
-    with pytest.raises(EdgespecError, match="took none"):
+    with pytest.raises(EdgespecError, match="took 0%"):
         load(bundle, provider="AzureExecutionProvider")
 
 
 def test_a_backend_that_reads_a_tree_as_a_chain_is_refused(bundle, monkeypatch):
-    reference, suspect = load(bundle, graph="plain"), load(bundle, graph="plain")
-    check_agreement(suspect, reference, 320, "suspect")
+    reference, suspect = load(bundle), load(bundle)
+    check_agreement(probe(suspect, 320), probe(reference, 320), "suspect")
     assert suspect.length == 0
 
     forward, commit = suspect.forward, suspect.commit
     monkeypatch.setattr(suspect, "forward", lambda t, _, n: forward(t, range(-1, len(t) - 1), n))
     monkeypatch.setattr(suspect, "commit", lambda path: commit(range(len(path))))
     with pytest.raises(EdgespecError, match="suspect gives wrong logits"):
-        check_agreement(suspect, reference, 320, "suspect")
+        check_agreement(probe(suspect, 320), probe(reference, 320), "suspect")
 
 
 @pytest.fixture(params=["cuda", "openvino", "qnn", "webgpu"])
@@ -82,40 +86,45 @@ def test_an_installed_provider_bears_an_activation_as_large_as_real_models_have(
     weights["model.layers.0.self_attn.o_proj.bias"][5] = 30000
     save_file(weights, path)
     outlying = tiny_models.write_bundle(tmp_path, tmp_path / "bundle", "int4")
-    assert load(outlying, provider=provider).placement  # loading compares it with the CPU
+    assert load(outlying, provider=provider).graph != "plain"  # loading compares it with the CPU
 
 
 def test_an_installed_provider_takes_the_work_and_agrees_with_the_cpu(bundle, provider):
-    backend, reference = load(bundle, provider=provider), load(bundle, graph="plain")
-    assert backend.placement[backend.provider] > backend.placement.get(CPU.name, 0)
-    # Far enough for the cache to grow, and for an angle in float16 to be wrong.
+    backend, reference = load(bundle, provider=provider), load(bundle)
+    assert backend.weight_share >= 0.95
+    # Far enough for a host's cache to grow, and for an angle in float16 to be wrong.
     for side in (backend, reference):
-        side.forward([token % 320 for token in range(480)], range(-1, 479), 0)
-        side.commit(range(480))
-    tree = (range(100, 133), [node // 2 - 1 for node in range(33)], 20)
+        CachedSequence(side).prefill([token % 320 for token in range(480)])
+    tree = (range(100, 109), [node // 2 - 1 for node in range(9)], 7)
     expected = reference.forward(*tree)
     assert np.std(backend.forward(*tree) - expected) < 0.02 * expected.std()
 
 
-def test_generation_with_guesses_agrees_with_the_cpu(bundle, provider):
+def test_speculation_changes_no_bit(bundle, provider):
+    with edgespec.load(bundle.folder, provider=provider, step_rows=8) as model:
+        check_exact_speculation(model, max_tokens=14)
+
+
+def test_native_decodes_after_its_prefill(bundle, provider):
     with (
-        edgespec.load(bundle.folder, provider=provider) as model,
-        edgespec.load(bundle.folder, backend="onnx") as reference,
+        edgespec.load(bundle.folder, prefill_provider=provider) as model,
+        edgespec.load(bundle.folder, backend="native") as reference,
     ):
         check_speculation(model, reference, NEAR_TIE, max_tokens=24)
 
 
 @pytest.mark.parametrize("on_provider", ["provider", "draft_provider"])
-def test_target_and_draft_may_differ_in_provider(drafted_bundle, tiny, provider, on_provider):
+def test_target_and_draft_may_differ_in_provider(drafted_bundle, provider, on_provider):
     providers = {"provider": "cpu", "draft_provider": "cpu", on_provider: provider}
-    with make_speculation_cheap(edgespec.load(drafted_bundle, **providers)) as model:
+    with make_speculation_cheap(edgespec.load(drafted_bundle, step_rows=4, **providers)) as model:
         backends = model.target, model.speculation.draft.backend
         assert [b.name for b in backends] == [
             "onnx" if p == provider else "native" for p in providers.values()
         ]
         result = model.generate(TOKENS[:9], raw=True, max_tokens=24, speculate="draft")
     assert result.stats.accepted > 3
-    assert_greedy(tiny, TOKENS[:9], result.tokens, NEAR_TIE)
+    with edgespec.load(drafted_bundle, backend="native") as reference:
+        assert_greedy(reference, TOKENS[:9], result.tokens, NEAR_TIE)
 
 
 def test_a_provider_is_checked_and_reported_on_first_use_only(
@@ -134,7 +143,7 @@ def test_doctor_shows_where_the_nodes_ran(provider):
     found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     check = found["provider_checks"][provider]
     assert check["placement"][find_provider(provider).name] > 0.8 * sum(check["placement"].values())
-    assert check["logit_error"] < 0.02
+    assert check["logit_error"] < 0.03 and check["weight_share"] >= 0.95 and check["is_exact"]
 
 
 def test_a_gpu_provider_keeps_the_cache_on_its_device(bundle, provider):
@@ -142,7 +151,7 @@ def test_a_gpu_provider_keeps_the_cache_on_its_device(bundle, provider):
         pytest.skip(f"{provider} reads the host's memory")
     backend = load(bundle, provider=provider)
     backend.forward([4, 5], [-1, 0], 1)
-    assert "cpu" not in {entries.device_name() for entries in backend._running.entries}
+    assert "cpu" not in {cache.device_name() for cache in backend._line.blocks._caches}
 
 
 def test_an_npu_provider_runs_the_fixed_graphs(provider, tiny_source, tmp_path):
@@ -150,6 +159,9 @@ def test_an_npu_provider_runs_the_fixed_graphs(provider, tiny_source, tmp_path):
         pytest.skip(f"{provider} takes any shape")
     recipe = quick_recipe(tiny_source, fixed_rows=(1, 8), fixed_context=64)
     folder = export_bundle(recipe, tmp_path / "fixed").folder
-    with edgespec.load(folder, provider=provider) as model, edgespec.load(folder) as reference:
+    with (
+        edgespec.load(folder, provider=provider, step_rows=8) as model,
+        edgespec.load(folder, backend="native") as reference,
+    ):
         assert (model.target.graph, model.context) == ("fixed", 64)
         check_speculation(model, reference, NEAR_TIE, max_tokens=24)

@@ -11,6 +11,7 @@ from edgespec import _native
 from edgespec.backends.choice import Hardware
 from edgespec.backends.contract import Segment
 from edgespec.backends.onnx.backend import OnnxBackend
+from edgespec.backends.onnx.graphs import Graphs
 from edgespec.bundle.architecture import Architecture, Layer, Rotary
 from edgespec.bundle.layout import is_optional, tensor_shapes
 from edgespec.bundle.manifest import Manifest
@@ -127,13 +128,13 @@ def uneven(tmp_path_factory, tiny_source):
     return open_bundle(folder), streams
 
 
-@pytest.mark.parametrize("graph", [None, "fused", "plain", "resident"])
+@pytest.mark.parametrize("graph", [None, "fused", "plain"])
 def test_each_layer_has_its_own_shapes(uneven, graph):
     (bundle, streams), source = uneven, UnevenLayers()
     final = normalized(source.architecture, streams[-1]) * source.read("norm")
     backend = Hardware("native").open(Bundled(bundle))
     if graph:
-        backend = OnnxBackend(bundle, bundle.manifest.target, threads=1, context=64, graph=graph)
+        backend = OnnxBackend(Graphs(bundle, bundle.manifest.target, 1), context=64, graph=graph)
     sequence = CachedSequence(backend)
     found = np.concatenate([sequence.append(TOKENS[:30], 30), sequence.append(TOKENS[30:40], 10)])
     np.testing.assert_allclose(found, final @ source.read("embedding").T, atol=5e-3)

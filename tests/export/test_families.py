@@ -7,6 +7,9 @@ import pytest
 import tiny_models
 
 from edgespec.backends.onnx.backend import OnnxBackend
+from edgespec.backends.onnx.graphs import Graphs
+from edgespec.backends.onnx.padded import PaddedBackend, Shapes
+from edgespec.bundle import graph_names as names
 from edgespec.bundle.reading import read_tensor
 from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import round_model, write_model
@@ -19,7 +22,7 @@ FLOAT32_NOISE = 5e-4  # the tiny weights are exact in float16, and logits are ab
 def onnx_logits(bundle, graph, tokens=TOKENS, model=None):
     """Half as a prompt, and the rest a token at a time."""
     model = model or bundle.manifest.target
-    backend = OnnxBackend(bundle, model, threads=1, context=len(tokens), graph=graph)
+    backend = OnnxBackend(Graphs(bundle, model, 1), context=len(tokens), graph=graph)
     half, logits = len(tokens) // 2, []
     for chunk in [tokens[:half], *([token] for token in tokens[half:])]:
         logits.append(backend.forward(chunk, range(-1, len(chunk) - 1), len(chunk)))
@@ -27,10 +30,15 @@ def onnx_logits(bundle, graph, tokens=TOKENS, model=None):
     return np.concatenate(logits)
 
 
-def assert_matches_transformers(checkpoint, folder, graphs=("fused", "plain", "resident")):
+def assert_matches_transformers(checkpoint, folder, graphs=("fused", "plain")):
     expected = tiny_models.transformers_logits(checkpoint, TOKENS)
     bundle = tiny_models.write_bundle(checkpoint, folder)
-    assert tuple(bundle.manifest.target.graphs) == graphs
+    held = bundle.manifest.target.graphs
+    assert ("fused" in held) == ("fused" in graphs)
+    for kind in held.keys() & {*names.CHAINS, *names.HALVES}:
+        backend = PaddedBackend(Graphs(bundle, bundle.manifest.target, 1), Shapes(kind, 16, 32), 64)
+        found = backend.forward(TOKENS, range(-1, len(TOKENS) - 1), len(TOKENS))
+        assert (found - expected).std() < 3e-3 * expected.std(), kind
     for graph in graphs:
         onnx.checker.check_model(folder / bundle.manifest.target.graphs[graph], full_check=True)
         np.testing.assert_allclose(onnx_logits(bundle, graph), expected, atol=FLOAT32_NOISE, rtol=0)
@@ -75,7 +83,7 @@ def test_rarer_settings(family, settings, tmp_path):
 
 def test_a_head_size_that_fused_attention_refuses_gets_the_plain_graph(tmp_path):
     checkpoint = tiny_models.write_tiny_checkpoint(tmp_path, head_dim=6, num_attention_heads=16)
-    assert_matches_transformers(checkpoint, tmp_path / "bundle", graphs=("plain", "resident"))
+    assert_matches_transformers(checkpoint, tmp_path / "bundle", graphs=("plain",))
 
 
 @pytest.mark.parametrize("precision", ["int4", "int8"])
