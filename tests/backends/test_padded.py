@@ -21,7 +21,16 @@ from edgespec.backends.onnx.padded import PaddedBackend, Shapes
 from edgespec.errors import EdgespecError
 from edgespec.runtime.sequence import CachedSequence
 
-KINDS = ["chain-f32", "chain-f16", "scatter-f16", "plain-f16", "dense-f16", "plain", "replayed"]
+KINDS = [
+    "chain-f32",
+    "chain-f16",
+    "scatter-f16",
+    "plain-f16",
+    "dense-f16",
+    "plain",
+    "replayed",
+    "swapped",
+]
 
 
 def write(folder, family="gemma3", **settings):
@@ -39,6 +48,8 @@ def use(kind, monkeypatch):
     changes = {"graphs": (kind,)}
     if kind == "replayed":
         changes = {"graphs": ("chain-f16",), "capture_option": "unheeded"}
+    if kind == "swapped":
+        changes = {"graphs": ("scatter-f16",), "writes_in_place": False}
     monkeypatch.setattr(providers, "CPU", dataclasses.replace(providers.CPU, **changes))
     monkeypatch.setattr(device, "FIRST_CAPACITY", 64)
     monkeypatch.setattr(blocks, "CAPACITY_STEP", 64)
@@ -130,7 +141,7 @@ def count_copies(monkeypatch):
     return moved
 
 
-@pytest.mark.parametrize("kind", ["chain-f32", "scatter-f16", "replayed"])
+@pytest.mark.parametrize("kind", ["chain-f32", "swapped", "replayed"])
 def test_a_steps_copies_do_not_grow_with_context_or_vocabulary(kind, bundle, tmp_path, monkeypatch):
     use(kind, monkeypatch)
     moved, sizes = count_copies(monkeypatch), set()

@@ -45,6 +45,7 @@ class DeviceBlocks:
         self.session = graphs.open(kind, options={option: "1"} if option else None)
         self._cropper = graphs.open(names.crop(kind))
         self._input_names = {each.name for each in self.session.get_inputs()}
+        self._in_place = provider.writes_in_place
         self._is_fused = kind != names.SCATTER
         self._head_rows, self._prompt_rows = graphs.head_rows, prompt_rows
         self._most_slots = context + -context % prompt_rows
@@ -81,7 +82,10 @@ class DeviceBlocks:
         binding.bind_output(names.LOGITS, *self._device)
         binding.bind_output(names.TOP, "cpu")
         self.session.run_with_iobinding(binding, self._uncaptured)
-        self._logits, self._top = binding.get_outputs()[-2:]
+        *caches, self._logits, self._top = binding.get_outputs()
+        if not self._in_place:
+            self._caches = caches
+            self._bind_caches(binding)
 
     def logits(self, rows: slice) -> Logits:
         part = self._crop(self._logits, [rows.start, 0], [rows.stop, self._head_rows])
@@ -149,8 +153,7 @@ class DeviceBlocks:
         self._binding, self._capacity = self._bound(), capacity
 
     def _bound(self) -> Any:
-        """A cache is both an input and an output, so the graph writes it in place."""
-        binding, caches = self.session.io_binding(), iter(self._caches)
+        binding = self.session.io_binding()
         if self._is_fused:  # read once in a capture, so it must serve for any block
             binding.bind_cpu_input(names.SLOTS, np.array([self._shapes[0][2]], np.int32))
         else:
@@ -159,14 +162,18 @@ class DeviceBlocks:
             )
         for name, table in self._tables.items():
             binding.bind_ortvalue_input(name, table)
-        for layer in range(len(self._caches) // 2):
-            pairs = zip(
-                names.cache_inputs(layer), names.cache_outputs(names.CHAIN, layer), strict=True
-            )
-            for past, present in pairs:
-                binding.bind_ortvalue_input(past, cache := next(caches))
-                binding.bind_ortvalue_output(present, cache)
+        self._bind_caches(binding)
         return binding
+
+    def _bind_caches(self, binding: Any) -> None:
+        for index, cache in enumerate(self._caches):
+            layer, side = divmod(index, 2)
+            binding.bind_ortvalue_input(names.cache_inputs(layer)[side], cache)
+            present = names.cache_outputs(names.CHAIN, layer)[side]
+            if self._in_place:
+                binding.bind_ortvalue_output(present, cache)
+            else:
+                binding.bind_output(present, *self._device)
 
     def _crop(
         self, whole: Any, starts: Sequence[int], ends: Sequence[int], pads: Sequence[int] = ()

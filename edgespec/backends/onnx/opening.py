@@ -19,6 +19,7 @@ from edgespec.errors import EdgespecError, UsageError
 
 # The tokens that the free drafters gain in a step of so many rows, on SmolLM2-1.7B.
 TOKENS_A_STEP = {1: 1.0, 2: 1.18, 4: 1.33, 8: 1.43, 16: 1.48}
+_HOPELESS = 0.7  # of the best speed so far: more rows will not make up for it
 
 _log = logging.getLogger("edgespec")
 
@@ -83,6 +84,12 @@ def _examine(
         with contextlib.closing(reference):
             return probe(reference, vocabulary)
 
+    def checked(backend: PaddedBackend) -> float:
+        if backend.provider == providers.CPU.name:
+            return 0.0
+        found = probe(backend, vocabulary)
+        return check_agreement(found, expected(backend.context), backend.provider)
+
     for graph in graphs.padded_kinds():
         steps, prompts = _row_counts(graphs, graph, step_rows)
         for prompt_rows in prompts:
@@ -92,11 +99,9 @@ def _examine(
                     backend = PaddedBackend(graphs, Shapes(graph, steps[0], prompt_rows), context)
                     closing.callback(backend.close)
                     placed = placement(backend.session, graphs.provider, graphs.model.tensors)
+                    error = checked(backend)
                     backend.set_step_rows(_best_rows(backend, steps, vocabulary))
-                    error = 0.0
-                    if backend.provider != providers.CPU.name:
-                        found = probe(backend, vocabulary)
-                        error = check_agreement(found, expected(backend.context), backend.provider)
+                    error = error if backend.step_rows == steps[0] else checked(backend)
                     closing.pop_all()
                 return backend, Findings(
                     Shapes(graph, backend.step_rows, prompt_rows), placed, error
@@ -131,4 +136,6 @@ def _best_rows(backend: PaddedBackend, counts: tuple[int, ...], vocabulary: int)
         backend.set_step_rows(rows)
         gain = max(tokens for most, tokens in TOKENS_A_STEP.items() if most <= rows)
         speeds[rows] = (gain if holds_its_bits(backend, vocabulary) else 1) / step_seconds(backend)
-    return max(counts, key=speeds.__getitem__)
+        if speeds[rows] < _HOPELESS * max(speeds.values()):
+            break
+    return max(speeds, key=speeds.__getitem__)

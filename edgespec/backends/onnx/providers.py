@@ -18,7 +18,6 @@ from edgespec.errors import EdgespecError, UsageError
 
 _FATAL_ONLY = 4  # ONNX Runtime's log level; what goes wrong is raised as well
 _TELEMETRY_OFF = "ORT_DISABLE_TELEMETRY"
-_ON_GPUS = (*names.CHAINS, names.PLAIN)
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Provider:
     capture_option: str | None = None  # it can record a pass's kernels, and replay them at once
     settings: Mapping[str, str] = field(default_factory=dict)  # of its sessions
     memory_patterns: bool = True
+    writes_in_place: bool = True  # an output may be bound to the memory of an input
     wants_original_graph: bool = False  # it has its own optimiser, which our fusions would hinder
     package: str | None = None  # with which it is tried as the default backend
     threads_option: str | None = None  # it has its own thread pool
@@ -48,7 +48,7 @@ PROVIDERS: Mapping[str, Provider] = {
     "cuda": Provider(
         "CUDAExecutionProvider",
         "onnxruntime-gpu[cuda,cudnn]",
-        graphs=_ON_GPUS,
+        graphs=(names.HALF_CHAIN, names.SCATTER, names.PLAIN),
         prompt_rows=(256,),
         device="cuda",
         package="onnxruntime-gpu",
@@ -63,6 +63,7 @@ PROVIDERS: Mapping[str, Provider] = {
         device="dml",
         package="onnxruntime-directml",
         memory_patterns=False,
+        writes_in_place=False,
     ),
     "coreml": Provider(
         "CoreMLExecutionProvider",
@@ -75,7 +76,7 @@ PROVIDERS: Mapping[str, Provider] = {
         "WebGpuExecutionProvider",
         "onnxruntime-ep-webgpu",
         "onnxruntime_ep_webgpu",
-        graphs=_ON_GPUS,
+        graphs=(*names.CHAINS, names.PLAIN),
         prompt_rows=(128, 16),  # with some drivers, its attention is wrong from 32 rows up
         device="webgpu",
         package="onnxruntime-ep-webgpu",

@@ -9,11 +9,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from edgespec.bundle.graph_names import CHAINS, DENSE, HALVES, PLAIN
+from edgespec.bundle.graph_names import CHAINS, DENSE, HALVES, PLAIN, SCATTER
 from edgespec.bundle.manifest import BITS, BLOCK, Adapters, StoredModel
 
 CONTRIB = "com.microsoft"
-_OPSETS = {"": 21, CONTRIB: 1}
+_OPSET, _DIRECTML_OPSET = 21, 17  # it has no later ScatterND
 _IR_VERSION = 10
 _FLOAT_TYPES = {"f16": ir.DataType.FLOAT16, "f32": ir.DataType.FLOAT}
 _CODE_TYPES = {4: ir.DataType.UINT4, 8: ir.DataType.UINT8}
@@ -29,11 +29,13 @@ class GraphBuilder:
         self.float = ir.DataType.FLOAT16 if name in HALVES else ir.DataType.FLOAT
         self.is_dense = name == DENSE
         # Without them, some releases of the CUDA provider take a table's zero to be code 0.
-        self.states_zero_points = name in (*CHAINS, PLAIN)
+        self._states_zero_points = name in (*CHAINS, PLAIN)
         self._tensors = {name: t for store in stores for name, t in store.tensors.items()}
         self._files = {name: store.weights for store in stores for name in store.tensors}
         self._sizes = sizes
-        self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=name)
+        self._is_for_directml = name == SCATTER
+        opsets = {"": _DIRECTML_OPSET if self._is_for_directml else _OPSET, CONTRIB: 1}
+        self._graph = ir.Graph([], [], nodes=[], opset_imports=opsets, name=name)
         self._constants: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
         self._node_count = self._constant_count = 0
 
@@ -108,6 +110,17 @@ class GraphBuilder:
     def scale(self, value: ir.Value, factor: float) -> ir.Value:
         return value if factor == 1 else self.op("Mul", value, self.floats(factor))
 
+    def reduce(self, operator: str, value: ir.Value) -> ir.Value:
+        """Along the last axis."""
+        if self._is_for_directml:
+            return self.op(operator, value, axes=[-1])
+        return self.op(operator, value, self.integers([-1]))
+
+    def gelu(self, value: ir.Value) -> ir.Value:
+        if self._is_for_directml:
+            return self.op(f"{CONTRIB}.FastGelu", value)
+        return self.op("Gelu", value, approximate="tanh")
+
     def to_float(self, value: ir.Value) -> ir.Value:
         return self.op("Cast", value, to=int(self.float)) if value.dtype != self.float else value
 
@@ -143,6 +156,8 @@ class GraphBuilder:
                 x,
                 self.joined([self._codes(name, "", ir.DataType.UINT8, *blocks) for name in names]),
                 self.joined([self._scales(name) for name in names]),
+                # DirectML does not document which code stands for zero without them.
+                *([self.joined([*map(self._zero_points, names)])] if self._is_for_directml else []),
                 K=inputs,
                 N=sum(map(self.width, names)),
                 bits=bits,
@@ -167,7 +182,7 @@ class GraphBuilder:
             self._codes(name, ".rows", ir.DataType.UINT8, tensor.shape[1] * bits // 8),
             ids,
             self._scales(name),
-            self._zero_points(name) if self.states_zero_points else None,
+            self._zero_points(name) if self._states_zero_points else None,
             bits=bits,
             block_size=BLOCK,
             gather_axis=0,

@@ -14,10 +14,7 @@ def dense(
     op = graph.op
     x = ops.norm(before, prefix + "ffn_norm")
     gate, up = ops.linears(x, prefix + "gate", prefix + "up")
-    if activation == "silu":
-        gate = op("Mul", gate, op("Sigmoid", gate))
-    else:
-        gate = op("Gelu", gate, approximate="tanh")
+    gate = op("Mul", gate, op("Sigmoid", gate)) if activation == "silu" else graph.gelu(gate)
     gated = op("Mul", gate, up)
     update = ops.norm(ops.linear(gated, prefix + "down"), prefix + "ffn_out_norm")
     return [ops.residual(before, update)]
@@ -50,7 +47,7 @@ def layer_end(
     op, prefix = graph.op, f"layers.{index}."
     if inputs is not None:
         gate = graph.scale(ops.linear(x, prefix + "embedding_gate"), 1 / ops.scale)
-        gate = op("Gelu", gate, approximate="tanh")
+        gate = graph.gelu(gate)
         gated = op("Mul", gate, op("Gather", inputs, graph.integers(index), axis=2))
         update = ops.linear(gated, prefix + "embedding_out")
         x = op("Add", x, ops.norm(update, prefix + "embedding_norm"))

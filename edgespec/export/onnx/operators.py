@@ -81,12 +81,12 @@ class Operators:
 
     def _unit(self, x: ir.Value, epsilon: float) -> ir.Value:
         """x / rms(x), in units of the row's peak, since the squares would overflow float16."""
-        graph, op, last_axis = self._graph, self._graph.op, self._graph.integers([-1])
+        graph, op = self._graph, self._graph.op
         x, floor = graph.scale(x, _HEADROOM), graph.floats(epsilon**0.5 * _HEADROOM)
         size = op("Max", x, graph.scale(x, -1)) if graph.is_dense else op("Abs", x)  # for CoreML
-        peak = op("Add", op("ReduceMax", size, last_axis), floor)
+        peak = op("Add", graph.reduce("ReduceMax", size), floor)
         relative, floor = op("Div", x, peak), op("Div", floor, peak)
-        mean_square = op("ReduceMean", op("Mul", relative, relative), last_axis)
+        mean_square = graph.reduce("ReduceMean", op("Mul", relative, relative))
         rms = op("Sqrt", op("Add", mean_square, op("Mul", floor, floor)))
         return op("Div", x, op("Mul", rms, peak))
 
@@ -106,7 +106,7 @@ class Fused(Operators):
     def _unit(self, x: ir.Value, epsilon: float) -> ir.Value:
         """In the spelling that ONNX Runtime fuses into one operator."""
         graph, op = self._graph, self._graph.op
-        mean_square = op("ReduceMean", op("Pow", x, graph.floats(2)), graph.integers([-1]))
+        mean_square = graph.reduce("ReduceMean", op("Pow", x, graph.floats(2)))
         return op("Div", x, op("Sqrt", op("Add", mean_square, graph.floats(epsilon))))
 
     def angles(self, positions: ir.Value, rotary: Rotary) -> Angles:
