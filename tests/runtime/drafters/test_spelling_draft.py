@@ -99,15 +99,16 @@ def test_the_draft_reads_on_to_tell_tokens_that_begin_alike(drafted_bundle, lett
             letter["t"]: {"o": 0.75, "x": 0.25},
         }
 
-        def scripted(tokens, parents, outputs):
-            real(tokens, parents, outputs)
+        def scripted(batch):
+            real(batch)
+            tokens, outputs = batch[0].tokens, batch[0].outputs
             logits = np.full((outputs, 320), -30, np.float32)
             for row, token in enumerate(tokens[-outputs:]):
                 for each, share in follows.get(token, {}).items():
                     logits[row, letter[each]] = np.log(share)
-            return logits
+            return [logits]
 
-        real, own._sequence.forward = own._sequence.forward, scripted
+        real, own.backend.run_to_choose = own.backend.run_to_choose, scripted
         own.begin(history := encode("xx", False), 0)
         [[(_, tokens, strengths)]] = own.propose(history, [root := root_of(history)])
         assert tokens == encode(" to", False) + encode(" t", False)
