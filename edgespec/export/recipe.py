@@ -21,7 +21,7 @@ from edgespec.options import (
 )
 
 # Raise it whenever the same inputs should give another export: cached ones are then made again.
-EXPORTER_VERSION = 4
+EXPORTER_VERSION = 5
 
 _CALIBRATION_TOKENS = {"none": 0, "quick": 1536, "best": 6144}
 EFFORTS = tuple(_CALIBRATION_TOKENS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +29,7 @@ SAMPLING_DEFAULTS = {  # that a model may give, each with its range
 _THINKING_VARIABLES = ("enable_thinking", "thinking")
 _COUNTED_CHARACTERS = 1 << 14  # at a time
 _TOKENS_A_CUT = 16  # more than cutting a text in two can add
+_ANY_DAY = datetime(2025, 7, 15, 12)
 Messages = list[dict[str, str]]
 
 
@@ -68,6 +70,15 @@ class TextCodec:
             template = ChatTemplate(source, text.special_tokens)
         tokenizer = load_tokenizer(bundle.file(text.tokenizer))
         return cls(tokenizer, template, text.stop_tokens, rows, text.sampling)
+
+    @cached_property
+    def undated(self) -> TextCodec:
+        """Its template writes the same date on any day, so that an export can be repeated."""
+        template = self.template
+        if template is None or "strftime_now" not in template.source:
+            return self
+        template = ChatTemplate(template.source, template.special_tokens, _ANY_DAY)
+        return TextCodec(self.tokenizer, template, self._listed_stops, self.rows, self.sampling)
 
     @cached_property
     def stop_tokens(self) -> tuple[int, ...]:

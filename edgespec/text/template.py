@@ -22,8 +22,11 @@ _MAX_SOURCE = 200_000  # characters; the longest published templates have about 
 class ChatTemplate:
     """Compiled on first use, so that a model with a broken template still takes raw prompts."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self.source = source
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], now: datetime | None = None
+    ) -> None:
+        """`now` is the time that the template is told, in place of the clock's."""
+        self.source, self._now = source, now
         self.special_tokens = dict(special_tokens)
 
     def render(
@@ -59,7 +62,7 @@ class ChatTemplate:
             raise EdgespecError(f"the chat template is longer than {_MAX_SOURCE:,} characters")
         try:
             with metered(None):
-                return _environment().compile_bounded(self.source)
+                return _environment(self._now).compile_bounded(self.source)
         except Exception as error:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise EdgespecError(f"the chat template is invalid{line}: {_brief(error)}") from error
@@ -74,14 +77,16 @@ def with_tool_template(default: str | None, tool_use: str | None) -> str | None:
     return "{% if tools %}\n" + one + "{% else %}\n" + other + "{% endif %}"
 
 
-def _environment() -> BoundedEnvironment:
+def _environment(now: datetime | None) -> BoundedEnvironment:
     environment = BoundedEnvironment(
         filters={"tojson": _to_json},
         trim_blocks=True,
         lstrip_blocks=True,
         extensions=[_GenerationBlock, loopcontrols],
     )
-    environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
+    environment.globals.update(
+        raise_exception=_refuse, strftime_now=lambda pattern: _format_time(now, pattern)
+    )
     return environment
 
 
@@ -113,10 +118,10 @@ def _refuse(message: object) -> NoReturn:
     raise UsageError(f"the chat template refuses these messages: {str(message)[:300]}")
 
 
-def _format_now(pattern: str) -> str:
+def _format_time(now: datetime | None, pattern: str) -> str:
     if len(pattern) > 200 or re.search(r"%\D?\d{3}", pattern):
         raise ValueError("its date format is too long")
-    return datetime.now().strftime(pattern)
+    return (now or datetime.now()).strftime(pattern)
 
 
 def _brief(error: Exception) -> str:

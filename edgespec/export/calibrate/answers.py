@@ -37,7 +37,7 @@ def encode_prompts(
 
     A model that can think does so for every other prompt, since it writes otherwise when it does.
     """
-    longest = max(2, min(_PROMPT_TOKENS, context // 2))
+    codec, longest = codec.undated, max(2, min(_PROMPT_TOKENS, context // 2))
     for number, prompt in enumerate(prompts, first_number):
         if prompt.messages is None:
             tokens = codec.encode_prompt(prompt.text or "", raw=True)

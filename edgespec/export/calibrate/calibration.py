@@ -13,6 +13,7 @@ from edgespec.backends.choice import Hardware
 from edgespec.bundle.manifest import Bundle
 from edgespec.errors import UsageError
 from edgespec.export.calibrate.answers import ANSWER_TOKENS, Sample, encode_prompts, write_answers
+from edgespec.export.calibrate.excerpts import excerpts, novel_start
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.resuming import load_arrays, save_arrays
 from edgespec.progress import Progress
@@ -35,12 +36,7 @@ class Calibration:
         return [sample for sample in self.samples if sample.top]
 
     def sequences(self, tokens: int) -> list[list[int]]:
-        """The first answered samples that hold this many tokens."""
-        sequences: list[list[int]] = []
-        for sample in self.answered:
-            if sum(map(len, sequences)) < tokens:
-                sequences.append(sample.tokens)
-        return sequences
+        return excerpts(self.answered, tokens)
 
 
 def prepare(target: Checkpoint, origin: Path | None) -> Calibration:
@@ -66,13 +62,14 @@ def answer(
     """A slow device answers fewer prompts, but always those that the weights are fitted to."""
     samples, started = calibration.samples, time.monotonic()
     chosen = samples[:: -(-len(samples) // _MAX_SAMPLES)]
-    answered = tokens = 0
+    answered: list[Sample] = []
+    tokens = 0
 
     def expired() -> bool:
         spent = (time.monotonic() - started) / _ANSWER_SECONDS
         progress(
             calibration.stage,
-            max(answered / len(chosen), min(spent, (tokens + 1) / (needed_tokens + 1))),
+            max(len(answered) / len(chosen), min(spent, (tokens + 1) / (needed_tokens + 1))),
         )
         return tokens >= needed_tokens and spent > 1
 
@@ -80,7 +77,8 @@ def answer(
     backend = Hardware().open(Bundled(bundle))
     with contextlib.closing(backend):
         for sample in write_answers(backend, chosen, bundle.manifest.text.stop_tokens, expired):
-            answered, tokens = answered + 1, tokens + len(sample.tokens)
+            tokens += len(sample.tokens) - novel_start(sample, answered)
+            answered.append(sample)
     progress(calibration.stage, 1)
 
 

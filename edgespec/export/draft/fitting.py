@@ -101,7 +101,7 @@ class _Distillation:
 
     def _invent(self, count: int) -> list[str]:
         """The draft writes the user's turn itself, as in Magpie (Xu et al., 2024)."""
-        codec, student = self._draft.codec, self.student
+        codec, student = self._draft.codec.undated, self.student
         opening = (
             codec.tokenizer.encode(codec.chat.frames.get(("", "user"), ""), False)
             if codec.chat

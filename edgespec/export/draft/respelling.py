@@ -16,7 +16,7 @@ class Respelling:
     def __init__(self, target: Checkpoint, draft: Checkpoint) -> None:
         self._codec, self.spelling = draft.codec, None
         if first_difference(target.codec.tokenizer, draft.codec.tokenizer) is not None:
-            self.spelling = Spelling(target.codec, draft.codec, draft.name)
+            self.spelling = Spelling(target.codec.undated, draft.codec.undated, draft.name)
 
     def of_all(self, calibration: Calibration) -> Calibration:
         if not self.spelling:
