@@ -89,6 +89,11 @@ def place_tensors(
     return place_in_order(shapes, chosen)
 
 
+def widened_when_calibrated(tensor_names: Container[str]) -> dict[str, Precision]:
+    """The tables that are only looked up, whose bits cost no time."""
+    return {name: "int8" for name in tables(tensor_names) if name != head_name(tensor_names)}
+
+
 def widened_when_plain(tensor_names: Container[str]) -> dict[str, Precision]:
     """The matrices that rounding to 4 bits harms most, if nothing is calibrated."""
     return dict.fromkeys((*tables(tensor_names), head_name(tensor_names)), "int8")

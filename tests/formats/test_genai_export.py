@@ -65,19 +65,20 @@ def test_a_padded_batch_gives_each_prompts_own_answer(tiny_source, tmp_path):
     ]
 
 
-def test_it_holds_the_calibrated_weights_and_can_be_replaced(tiny_source, tmp_path):
+def test_it_holds_the_calibrated_weights_and_can_be_replaced(tmp_path):
+    source = write_tiny_checkpoint(tmp_path / "in", family="smollm2")  # whose head is tied
     flags = {"calibration": FEW_PROMPTS, "tables_from_calibration": True}
-    folder = edgespec.export_model(tiny_source, tmp_path / "out", format="genai", **flags)
-    bundle = edgespec.export_model(tiny_source, tmp_path / "bundle", **flags)
+    folder = edgespec.export_model(source, tmp_path / "out", format="genai", **flags)
+    bundle = edgespec.export_model(source, tmp_path / "bundle", **flags)
     assert (folder / "model.onnx.data").read_bytes() == (bundle / "target.data").read_bytes()
     with edgespec.load(bundle, kv="f16") as model:
         assert divergence(model.logits(TOKENS), logits(folder, TOKENS)) < 0.01
     with pytest.raises(EdgespecError, match="a folder for onnxruntime-genai"):
         edgespec.load(folder)
-    edgespec.export_model(tiny_source, folder, force=True, **FLOATS)
+    edgespec.export_model(source, folder, force=True, **FLOATS)
     (folder / "genai_config.json").write_text("{}")
     with pytest.raises(EdgespecError, match=r"genai_config\.json"):
-        edgespec.export_model(tiny_source, folder, force=True, **FLOATS)
+        edgespec.export_model(source, folder, force=True, **FLOATS)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import time
 import zlib
 from dataclasses import dataclass
@@ -57,7 +58,12 @@ def prepare(target: Checkpoint, origin: Path | None) -> Calibration:
 
 
 def answer(
-    calibration: Calibration, bundle: Bundle, needed_tokens: int, progress: Progress
+    calibration: Calibration,
+    bundle: Bundle,
+    needed_tokens: int,
+    progress: Progress,
+    *,
+    only_needed: bool = False,
 ) -> None:
     """A slow device answers fewer prompts, but always those that the weights are fitted to."""
     samples, started = calibration.samples, time.monotonic()
@@ -66,7 +72,7 @@ def answer(
     tokens = 0
 
     def expired() -> bool:
-        spent = (time.monotonic() - started) / _ANSWER_SECONDS
+        spent = math.inf if only_needed else (time.monotonic() - started) / _ANSWER_SECONDS
         progress(
             calibration.stage,
             max(len(answered) / len(chosen), min(spent, (tokens + 1) / (needed_tokens + 1))),

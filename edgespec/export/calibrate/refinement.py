@@ -84,11 +84,17 @@ def round_layer(
 
 
 def round_head(source: WeightSource, stream: Floats) -> Arrays:
-    """Always compensated: the head's errors reach the logits undiluted."""
+    """Always compensated: the head's errors reach the logits undiluted.
+
+    A tied head is also looked up, so its columns cannot be rescaled.
+    """
     final = normalized(source.architecture, stream) * source.read("norm")
-    feedback, head = feedback_of(final.T @ final), head_name(source.tensor_names)
-    scaling = np.ones(source.architecture.hidden, np.float32)
-    if not source.architecture.has_published_head:
+    moments, head = final.T @ final, head_name(source.tensor_names)
+    if is_tied := head == "embedding":
+        # In a lookup every column counts alike. Compensation would otherwise heap errors on some.
+        moments[np.diag_indices(len(moments))] += np.median(moments.diagonal())
+    feedback, scaling = feedback_of(moments), np.ones(len(moments), np.float32)
+    if not (is_tied or source.architecture.has_published_head):
         scaling = channel_scales(source.read(head, slice(0, _HEAD_SLAB)), feedback.importance)
     slabs = [
         quantize_compensated(source.read(head, slice(first, first + _HEAD_SLAB)), feedback, scaling)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from edgespec.bundle.layout import Shape, head_name, tables, tensor_shapes, with_cache
+from edgespec.bundle.layout import Shape, head_name, tensor_shapes, with_cache
 from edgespec.bundle.manifest import Precision, StoredModel
 from edgespec.export.calibrate.calibration import Calibration
 from edgespec.export.calibrate.conversion import kept_precisions
@@ -14,6 +14,7 @@ from edgespec.export.calibrate.weights import CalibratedWeights
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.model_writer import round_model, write_model
 from edgespec.export.recipe import Recipe
+from edgespec.export.weight_file import widened_when_calibrated
 from edgespec.progress import Progress, by_bytes
 from edgespec.quant.cache import allocate_bits
 from edgespec.quant.search import Floats
@@ -50,9 +51,7 @@ def refine_target(
         )
         harms, architecture = weights.harms(), checkpoint.architecture
         if rounds:
-            precisions: dict[str, Precision] = dict.fromkeys(
-                tables(checkpoint.tensor_names), "int8"
-            )
+            precisions = widened_when_calibrated(checkpoint.tensor_names)
             if recipe.effort == "best":
                 precisions[head] = "int8"
                 precisions |= most_repaying(harms, tensor_shapes(architecture))

@@ -21,11 +21,7 @@ from edgespec.quant.search import Floats, quantize_weighted
 
 
 class CalibratedWeights:
-    """The source with its channels rescaled, which computes the same, and its 4-bit rounding.
-
-    A rounded head is always a matrix of its own. A table that is only looked up costs no time, so
-    the embedding can then have more bits, while the head is rounded for the inputs that it meets.
-    """
+    """The source with its channels rescaled, which computes the same, and its 4-bit rounding."""
 
     def __init__(
         self,
@@ -39,8 +35,6 @@ class CalibratedWeights:
         self._kept = kept
         self.name, self.architecture = source.name, source.architecture
         self.tensor_names = source.tensor_names
-        if rounds_head:
-            self.tensor_names = tuple(dict.fromkeys([*source.tensor_names, "head"]))
         self._rounds_head = rounds_head
         self.trimmed_ids: Sequence[int] = ()
         self._source, self._work = source, work
@@ -65,7 +59,8 @@ class CalibratedWeights:
         model.carried |= saved or {}
         moments: dict[str, Floats] = {}
 
-        def observe(name: str, rows: Floats) -> None:
+        def observe(name: str, rows: Floats, sizes: Floats | float) -> None:
+            rows = rows / sizes  # so that each counts as much as its error would matter
             moments[name] = rows.T @ rows if compensate else np.einsum("ti,ti->i", rows, rows)
 
         for index in range(missing[0] if saved else 0, layers):
@@ -119,8 +114,7 @@ class CalibratedWeights:
         return peaks
 
     def read(self, name: str, rows: slice | None = None) -> Floats:
-        stored = head_name(self._source.tensor_names) if name == "head" else name
-        values = self._source.read(stored, rows)
+        values = self._source.read(name, rows)
         return refinement.rescaled(values, self._arrays_of(name), part_of(name), rows)
 
     def read_blocks(self, name: str, rows: slice) -> NDArray[np.uint8]:
@@ -129,9 +123,10 @@ class CalibratedWeights:
     def quantize(self, name: str, rows: slice, weights: Floats, precision: Precision) -> Quantized:
         if name in self._kept:
             return self._source.round(name, rows, weights, precision)
-        if precision != "int4" or name == "embedding":
+        if precision != "int4":
             return round_to_nearest(name, rows, weights, precision)
-        saved, part = self._arrays_of(name), "head" if name == TRIMMED_HEAD else part_of(name)
+        is_head = name in (TRIMMED_HEAD, head_name(self.tensor_names))
+        saved, part = self._arrays_of(name), "head" if is_head else part_of(name)
         if f"{part}.codes" not in saved:
             importance = saved.get(f"{part}.importance", np.ones(weights.shape[1], np.float32))
             return quantize_weighted(weights, importance, default_threads())

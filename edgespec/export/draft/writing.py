@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from edgespec.backends.choice import Hardware
-from edgespec.bundle.layout import tables
-from edgespec.bundle.manifest import Manifest, Precision, StoredModel, Text
+from edgespec.bundle.manifest import Manifest, StoredModel, Text
 from edgespec.bundle.tables import write_tables
 from edgespec.bundle.writing import write_manifest
 from edgespec.export.calibrate.answers import Sample
@@ -21,6 +20,7 @@ from edgespec.export.draft.successors import successor_tables
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.model_writer import copy_licences, copy_text, round_model, write_model
 from edgespec.export.recipe import Recipe
+from edgespec.export.weight_file import widened_when_calibrated
 from edgespec.progress import Progress
 from edgespec.sources import Bundled
 
@@ -121,7 +121,7 @@ class DraftWriter:
         self, weights: CalibratedWeights, trimmed_ids: Sequence[int] | None = None
     ) -> StoredModel:
         weights.trimmed_ids = trimmed_ids or ()
-        wider: dict[str, Precision] = dict.fromkeys(tables(weights.tensor_names), "int8")
+        wider = widened_when_calibrated(weights.tensor_names)
         tensors = round_model(weights, "draft", "int4", weights.quantize, wider, trimmed_ids)
         return write_model(tensors, self.folder)
 

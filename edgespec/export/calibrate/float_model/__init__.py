@@ -21,6 +21,7 @@ from edgespec.export.calibrate.float_model.operators import (
     normalized,
     project,
     rms,
+    unobserved,
 )
 from edgespec.export.calibrate.float_model.recurrent import run_recurrent
 from edgespec.export.weight_file import WeightSource
@@ -81,7 +82,7 @@ class FloatModel:
         self,
         index: int,
         tensors: LayerTensors,
-        observe: Observer = lambda name, rows: None,
+        observe: Observer = unobserved,
         cache: Cache = lambda keys, values: (keys, values),
     ) -> None:
         a = self._architecture
@@ -117,10 +118,9 @@ def run_layer(
     tensors: LayerTensors,
     stream: Floats,
     lengths: Sequence[int],
-    observe: Observer = lambda name, rows: None,
+    observe: Observer = unobserved,
     cache: Cache = lambda keys, values: (keys, values),
 ) -> Floats:
-    """An observed row is scaled by how much its error would matter in the residual stream."""
     a, mixer, ffn = architecture, architecture.mixers[index], architecture.ffns[index]
     if isinstance(mixer, Attention):
         stream = run_attention(a, index, tensors, stream, lengths, observe, cache)
@@ -131,9 +131,9 @@ def run_layer(
     else:
         stream = run_dense(a, tensors, stream, observe)
     if a.layer_embedding:
-        observe("embedding_gate", stream / rms(a, stream))
+        observe("embedding_gate", stream, rms(a, stream))
         inner = activate("gelu_tanh", project(tensors, "embedding_gate", stream))
-        observe("embedding_out", inner := inner * tensors["layer_inputs"][: len(stream)])
+        observe("embedding_out", inner := inner * tensors["layer_inputs"][: len(stream)], 1)
         stream = stream + norm(
             a, tensors, "embedding_norm", project(tensors, "embedding_out", inner)
         )

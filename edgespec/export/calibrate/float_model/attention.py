@@ -15,6 +15,7 @@ from edgespec.export.calibrate.float_model.operators import (
     rms,
     sigmoid,
     spans,
+    unobserved,
 )
 from edgespec.quant.search import Floats
 
@@ -27,12 +28,12 @@ def run_attention(
     tensors: LayerTensors,
     stream: Floats,
     lengths: Sequence[int],
-    observe: Observer = lambda name, rows: None,
+    observe: Observer = unobserved,
     cache: Cache = lambda keys, values: (keys, values),
 ) -> Floats:
     """The first half of a layer."""
     a = architecture.attention[index]
-    observe("qkv", x := norm(architecture, tensors, "attention_norm", stream))
+    observe("qkv", x := norm(architecture, tensors, "attention_norm", stream), 1)
     q = project(tensors, "q", x).reshape(len(x), a.heads, -1, a.head_dim)  # then any gate
     queries = norm(architecture, tensors, "q_norm", q[:, :, 0])
     if a.kv_source is None:
@@ -51,7 +52,7 @@ def run_attention(
     if architecture.gated_attention:
         mixed *= sigmoid(q[:, :, 1].reshape(len(x), -1))
     update = norm(architecture, tensors, "attention_out_norm", project(tensors, "o", mixed))
-    observe("o", mixed / rms(architecture, stream := stream + update))
+    observe("o", mixed, rms(architecture, stream := stream + update))
     return stream
 
 

@@ -13,11 +13,10 @@ from edgespec.quant.search import Floats
 
 
 def run_dense(a: Architecture, tensors: LayerTensors, stream: Floats, observe: Observer) -> Floats:
-    observe("gate_up", x := norm(a, tensors, "ffn_norm", stream))
+    observe("gate_up", x := norm(a, tensors, "ffn_norm", stream), 1)
     inner = gated(a, tensors, x)
     updated = stream + norm(a, tensors, "ffn_out_norm", project(tensors, "down", inner))
-    inner /= rms(a, updated)
-    observe("down", inner)
+    observe("down", inner, rms(a, updated))
     return updated
 
 

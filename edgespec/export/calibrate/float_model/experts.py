@@ -24,16 +24,16 @@ def run_experts(
         return norm(a, tensors, name if name in tensors else "ffn_norm", stream)
 
     chosen, weights = _route(block, tensors, project(tensors, "router", through("router_norm")))
-    observe("experts", x := through("expert_norm"))
+    observe("experts", x := through("expert_norm"), 1)
     update = np.zeros_like(stream)
     for expert in np.unique(chosen).tolist():
         rows, ranks = np.nonzero(chosen == expert)
         update[rows] += weights[rows, ranks, None] * _expert(a, block, tensors, expert, x[rows])
     update = norm(a, tensors, "expert_out_norm", update)
     if block.shared:
-        observe("gate_up", x := through("ffn_norm"))
+        observe("gate_up", x := through("ffn_norm"), 1)
         inner = gated(a, tensors, x)
-        observe("down", inner / rms(a, stream))
+        observe("down", inner, rms(a, stream))
         shared = norm(a, tensors, "shared_out_norm", project(tensors, "down", inner))
         update += (
             shared * sigmoid(x @ tensors["shared_gate"][:, None])

@@ -9,7 +9,12 @@ from edgespec.bundle.architecture import Architecture
 from edgespec.quant.search import Floats
 
 LayerTensors = Mapping[str, Floats]  # by name, without the layer's prefix
-Observer = Callable[[str, Floats], None]  # an input's name, and its rows
+# An input's name, its rows, and the size of what each row's error will be a part of.
+Observer = Callable[[str, Floats, Floats | float], None]
+
+
+def unobserved(name: str, rows: Floats, sizes: Floats | float) -> None:
+    pass
 
 
 def norm(architecture: Architecture, tensors: LayerTensors, name: str, x: Floats) -> Floats:

@@ -26,7 +26,7 @@ def run_recurrent(
     lengths: Sequence[int],
     observe: Observer,
 ) -> Floats:
-    observe("qkv", x := norm(architecture, tensors, "attention_norm", stream))
+    observe("qkv", x := norm(architecture, tensors, "attention_norm", stream), 1)
     weights = tensors["conv"].reshape(-1, block.taps)
     if isinstance(block, Convolution):
         before, after, inputs = np.split(project(tensors, "conv_in", x), 3, axis=1)
@@ -41,7 +41,7 @@ def run_recurrent(
         mixed = norm(architecture, tensors, "delta_norm", heads).reshape(len(x), -1)
         mixed *= activate("silu", project(tensors, "delta_z", x))
     stream = stream + project(tensors, "o", mixed)
-    observe("o", mixed / rms(architecture, stream))
+    observe("o", mixed, rms(architecture, stream))
     return stream
 
 
