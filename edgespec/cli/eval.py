@@ -24,7 +24,7 @@ def evaluate(
         Option(metavar="N", help="The recall task's length: 2048 if that fits. 0 skips it."),
     ] = None,
     against: Annotated[
-        str, Option(metavar="PEER,...", help="Such as llama.cpp:Q4_K_M,llama.cpp:Q4_0/q4_0.")
+        str, Option(metavar="PEER,...", help="llama.cpp, or types, as in llama.cpp:Q4_0/q4_0.")
     ] = "",
 ) -> None:
     """Measure how far the model's predictions and answers are from the float model's."""

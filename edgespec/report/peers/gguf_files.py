@@ -9,12 +9,16 @@ from pathlib import Path
 
 from edgespec.cache import file_states
 from edgespec.export.hf.checkpoint import Checkpoint
+from edgespec.export.recipe import EXPORTER_VERSION
 from edgespec.gguf.convert.model import GgufUnsupported, write_gguf
+from edgespec.progress import Progress
 from edgespec.report.peers import llama_api
 from edgespec.report.peers.cache import converted
 from edgespec.report.peers.contract import PeerAbsent, PeerSetup
+from edgespec.report.peers.importance import importance_matrix
 
 KINDS = {"int4": ("Q4_0", "Q4_K_M"), "int8": ("Q8_0",), "f16": ("F16",)}  # by precision
+_UNWEIGHTED = ("F16", "Q8_0")
 
 Quantiser = Callable[[Path, Path, str, int], None]  # (source, destination, kind, threads)
 
@@ -23,8 +27,32 @@ def gguf_file(
     checkpoint: Checkpoint, kind: str, setup: PeerSetup, server: Path | None = None
 ) -> Path:
     """Without llama-cpp-python, the `llama-quantize` beside `server` is used."""
-    recipe, quantise = _quantiser(server)
+    return _converted(checkpoint, kind, setup, f"gguf-{kind}", *_quantiser(server))
 
+
+def calibrated_gguf_file(
+    checkpoint: Checkpoint, kind: str, setup: PeerSetup, progress: Progress
+) -> Path:
+    """With an importance matrix, for the kinds that use one."""
+    if kind in _UNWEIGHTED:
+        return gguf_file(checkpoint, kind, setup)
+
+    def quantise(source: Path, destination: Path, kind: str, threads: int) -> None:
+        importance = importance_matrix(checkpoint, setup.cache, progress)
+        llama_api.quantise(source, destination, kind, threads, importance)
+
+    recipe = f"{_quantiser(None)[0]} {EXPORTER_VERSION}"  # the calibration text follows the latter
+    return _converted(checkpoint, kind, setup, f"gguf-{kind}-imatrix", recipe, quantise)
+
+
+def _converted(
+    checkpoint: Checkpoint,
+    kind: str,
+    setup: PeerSetup,
+    label: str,
+    recipe: str,
+    quantise: Quantiser,
+) -> Path:
     def convert(folder: Path) -> None:
         setup.notify(f"llama.cpp: converting {checkpoint.name} to {kind}")
         unquantised = folder / "F16.gguf"
@@ -36,7 +64,7 @@ def gguf_file(
             quantise(unquantised, folder / f"{kind}.gguf", kind, setup.threads)
             unquantised.unlink()
 
-    return converted(setup.cache, checkpoint, f"gguf-{kind}", recipe, convert) / f"{kind}.gguf"
+    return converted(setup.cache, checkpoint, label, recipe, convert) / f"{kind}.gguf"
 
 
 def _quantiser(server: Path | None) -> tuple[str, Quantiser]:

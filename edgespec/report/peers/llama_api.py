@@ -1,7 +1,7 @@
 """The parts of llama.cpp's C API that the peer uses, through llama-cpp-python's bindings."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,12 +26,25 @@ def describe_build() -> str:
     return llama_library.describe_build()
 
 
-def quantise(source: Path, destination: Path, kind: str, threads: int) -> None:
-    """What `llama-quantize SOURCE DESTINATION KIND` does."""
+def quantise(
+    source: Path,
+    destination: Path,
+    kind: str,
+    threads: int,
+    importance: Mapping[str, NDArray[np.float32]] | None = None,
+) -> None:
+    """What `llama-quantize [--imatrix FILE] SOURCE DESTINATION KIND` does."""
     llama = library()
     parameters = llama.llama_model_quantize_default_params()
     parameters.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
     parameters.nthread = threads
+    if importance:
+        entry, floats = llama.llama_model_imatrix_data, ctypes.POINTER(ctypes.c_float)
+        entries = [
+            entry(name.encode(), squares.ctypes.data_as(floats), squares.size)
+            for name, squares in importance.items()
+        ]
+        parameters.imatrix = (entry * (len(entries) + 1))(*entries)  # a nameless one ends the list
     if llama.llama_model_quantize(bytes(source), bytes(destination), ctypes.byref(parameters)):
         raise PeerAbsent(f"it cannot quantise the model to {kind}: {llama_library.reason()}")
 

@@ -7,6 +7,7 @@ from edgespec.backends.choice import Hardware
 from edgespec.bundle.manifest import Bundle
 from edgespec.cache import shelf
 from edgespec.export.hf.checkpoint import Checkpoint
+from edgespec.gguf.source import GgufFile
 from edgespec.loading import Loading
 from edgespec.progress import Progress, silent
 from edgespec.prompts import Prompt
@@ -14,7 +15,7 @@ from edgespec.report.peers import PeerSetup
 from edgespec.report.quality import figures
 from edgespec.report.quality.cases import Case, prompt_cases
 from edgespec.report.quality.divergence import Reader, by_kind_of_text, score_case
-from edgespec.report.quality.llama_quants import Quantisation, measure_quantisation
+from edgespec.report.quality.llama_quants import Quantisation, measure_quantisation, stored_bytes
 from edgespec.report.quality.recall import recall_cases
 from edgespec.report.quality.recording import kv_bytes_per_token, reference_records
 from edgespec.report.quality.reference import (
@@ -126,11 +127,11 @@ def _measure_peer(
     threads: int,
     progress: Progress,
 ) -> figures.Contender:
-    def score(reader: Reader) -> dict[str, figures.Divergence]:
+    def score(reader: Reader, name: str) -> dict[str, figures.Divergence]:
         scores = []
         for case, record in zip(exam.cases, exam.records, strict=True):
             scores.append(score_case(reader, case, record.reply.tokens, exam.store))
-            progress(f"Running {quantisation}", len(scores) / len(exam.cases))
+            progress(f"Running {name}", len(scores) / len(exam.cases))
         return by_kind_of_text(exam.cases, scores)
 
     setup = PeerSetup(
@@ -143,13 +144,19 @@ def _measure_peer(
         cache=shelf("peers"),
         notify=lambda message: progress(message, 1),
     )
-    return measure_quantisation(quantisation, checkpoint, setup, score)
+    return measure_quantisation(quantisation, checkpoint, setup, score, progress)
 
 
 def _contender(
     source: Source, kv_bytes: float, divergence: dict[str, figures.Divergence]
 ) -> figures.Contender:
     facts = source.facts
+    stored = stored_bytes(source.header) if isinstance(source, GgufFile) else facts.file_bytes
     return figures.Contender(
-        facts.source, facts.file_bytes, facts.pass_bytes(), kv_bytes, divergence
+        facts.source,
+        facts.file_bytes,
+        facts.pass_bytes(),
+        kv_bytes,
+        divergence,
+        weight_bytes=stored,
     )

@@ -66,6 +66,8 @@ class Contender:
     kv_bytes_per_token: float | None = None
     divergence: dict[str, Divergence] = field(default_factory=dict)  # by kind of text
     absent: str | None = None  # why a peer was not measured
+    weight_bytes: int | None = None  # the file without its tokenizer
+    divergence_on_native: dict[str, Divergence] = field(default_factory=dict)  # of a peer's file
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class Line:
     points: Sequence[tuple[float, float]]
     css: str  # a colour, and perhaps "dashed"
     dots: bool = True
+    labels: Sequence[str] = ()  # one beside each point
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ def line_chart(x: Axis, y: Axis, lines: Sequence[Line], logarithmic: bool = Fals
         logarithmic=logarithmic,
         max_scale=4 if logarithmic else 7,  # pygal allows a log axis three times as many ticks
         truncate_label=-1,
+        print_labels=True,
     )
     for line in lines:
         name = printable(line.name)
@@ -61,6 +63,8 @@ def line_chart(x: Axis, y: Axis, lines: Sequence[Line], logarithmic: bool = Fals
             {"value": (a, b), "tooltip": f"{name}: {y.write(b)} at {x.write(a)}"}
             for a, b in line.points
         ]
+        for point, label in zip(points, line.labels, strict=False):
+            point["label"] = printable(label)
         chart.add(name, points, show_dots=line.dots)
     return _svg(chart, f"{y.title} against {x.title.lower()}", [line.css for line in lines])
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from edgespec.report.bench import figures
 from edgespec.report.bench.figures import ALL, DEFAULT, PLAIN, SAMPLED_PLAIN, PassCost, Report, Row
-from edgespec.report.quality.figures import SMALLER, Tradeoffs
+from edgespec.report.quality import figures as quality
+from edgespec.report.quality.figures import SMALLER, Contender, Divergence, Tradeoffs
 from edgespec.report.render.charts import WIDTH, Axis, Bar, Line, bar_chart, line_chart
 from edgespec.report.render.sections import category_title
 from edgespec.report.render.wording import compact, number, size, times
@@ -114,6 +115,30 @@ def early_exit(found: Tradeoffs) -> str:
     ends = (0.95 * min(speedups), 1.05 * max(speedups))
     x = Axis("Speed-up over plain decoding", ends, "{:.3g}x".format)
     return line_chart(x, Axis("Same top token as full model", (0, 1), _percent), lines)
+
+
+def loss_against_size(report: quality.Report) -> str | None:
+    """A peer with a quantised cache is left out: its loss is not its weights' alone."""
+    peers = [peer for peer in report.peers if not peer.absent and "/" not in peer.name]
+    peers.sort(key=lambda peer: peer.weight_bytes or 0)
+    if not peers:
+        return None
+
+    def place(each: Contender, kinds: dict[str, Divergence]) -> tuple[float, float]:
+        return each.weight_bytes or 0, kinds[quality.ALL].kl.value
+
+    names = [peer.name.partition(":")[2] for peer in peers]
+    theirs = [place(peer, peer.divergence) for peer in peers]
+    native = [place(peer, kinds) for peer in peers if (kinds := peer.divergence_on_native)]
+    lines = [
+        Line("This model", [place(report.model, report.model.divergence)], "colour0"),
+        Line("llama.cpp's files, on llama.cpp", theirs, "colour1", labels=names),
+        *([Line("The same files, on native", native, "colour2 dashed")] if native else []),
+    ]
+    sizes, losses = zip(*(point for line in lines for point in line.points), strict=True)
+    margin = max(0.2 * (max(sizes) - min(sizes)), 0.02 * max(sizes))  # room for the labels
+    x = Axis("Bytes of stored weights", (min(sizes) - margin / 3, max(sizes) + margin))
+    return line_chart(x, Axis("Mean KL", (0, 1.1 * max(losses))), lines)
 
 
 def _mbsu(rows: dict[str, Row]) -> str | None:

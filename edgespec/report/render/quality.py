@@ -35,8 +35,14 @@ def _setup(report: Report) -> Facts:
 def _tables(report: Report) -> Iterator[Table]:
     peers = [(peer.name, peer) for peer in report.peers if not peer.absent]
     measured = [("model", report.model), *peers]
+    runs = [
+        (name + engine, kinds)
+        for name, each in measured
+        for engine, kinds in (("", each.divergence), (" on native", each.divergence_on_native))
+        if kinds
+    ]
     for kind, ours in report.model.divergence.items():
-        rows = [[name, *_divergence_cells(each.divergence[kind])] for name, each in measured]
+        rows = [[name, *_divergence_cells(kinds[kind])] for name, kinds in runs]
         rows.append(["reference", "", "", "", f"{ours.reference_perplexity:.3f}"])
         headings = ("", "Mean KL", "99th pct", "Same top token, %", "Perplexity")
         yield Table(f"{kind.capitalize()}: {ours.tokens:,} tokens", headings, rows)
@@ -44,7 +50,7 @@ def _tables(report: Report) -> Iterator[Table]:
     yield Table("Tasks, %", headings, [_task_row(task) for task in report.tasks])
     sized = [*measured, ("reference", report.reference)]
     rows = [[name, *_size_cells(each)] for name, each in sized]
-    yield Table("Bytes", ("", "File", "Weights a token", "KV a token"), rows)
+    yield Table("Bytes", ("", "File", "Weights", "Weights a token", "KV a token"), rows)
 
 
 def _divergence_cells(divergence: Divergence) -> list[str]:
@@ -67,7 +73,8 @@ def _task_row(task: TaskScore) -> list[str]:
 
 
 def _size_cells(contender: Contender) -> list[str]:
-    sizes = (contender.file_bytes, contender.weight_bytes_per_token, contender.kv_bytes_per_token)
+    stored = contender.file_bytes, contender.weight_bytes
+    sizes = *stored, contender.weight_bytes_per_token, contender.kv_bytes_per_token
     return ["" if size is None else f"{size:,.0f}" for size in sizes]
 
 

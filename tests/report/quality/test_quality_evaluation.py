@@ -27,6 +27,7 @@ from edgespec.report.quality.evaluation import Plan, run_evaluation
 from edgespec.report.quality.llama_quants import parse_quantisations
 from edgespec.report.quality.recall import recall_cases
 from edgespec.report.quality.store import Store, write_logits
+from edgespec.report.render.quality import render_page
 from edgespec.runtime.sequence import CachedSequence
 from edgespec.text.codec import TextCodec
 
@@ -231,6 +232,11 @@ def test_unknown_quantisations_are_refused(text):
         parse_quantisations(text)
 
 
+def test_llama_cpp_alone_names_the_usual_files():
+    named = [each.weights for each in parse_quantisations("llama.cpp,llama.cpp:q4_0")]
+    assert named == ["Q4_0", "IQ4_XS", "Q4_K_M", "Q5_K_M"]
+
+
 def test_llama_cpp_reads_the_same_tokens(run):
     pytest.importorskip("llama_cpp")
     against = parse_quantisations("llama.cpp:F16,llama.cpp:F16/q4_0,llama.cpp:Q4_0")
@@ -239,7 +245,15 @@ def test_llama_cpp_reads_the_same_tokens(run):
     assert exact.tokens == report.model.divergence["all"].tokens
     assert exact.kl.value < 1e-3 < min(small_cache.kl.value, four.kl.value)
     assert [peer.kv_bytes_per_token for peer in report.peers] == [512, 144, 512]
-    assert report.peers[2].file_bytes < report.peers[0].file_bytes
+    assert report.peers[2].weight_bytes < report.peers[2].file_bytes < report.peers[0].file_bytes
+
+    on_native = [peer.divergence_on_native.get("all") for peer in report.peers]
+    assert on_native[0].kl.value < 1e-5 and on_native[1] is None
+    assert on_native[2].kl.value == pytest.approx(four.kl.value, rel=0.2)
+    page = render_page(report)
+    assert "llama.cpp:Q4_0 on native" in page
+    assert re.findall(r'class="label"[^>]*>([^<]+)', page) == ["Q4_0", "F16"]  # by size
+    assert "<svg" not in render_page(dataclasses.replace(report, peers=[]))
 
 
 def test_the_command_writes_json_and_reports_an_absent_peer(source, bundles, tmp_path, monkeypatch):
