@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
+from edgespec.backends.pending import shared_length
 from edgespec.export.calibrate.answers import BATCH, Sample
-from edgespec.runtime.sequence import shared_length
 
 _HEADER_TOKENS = 4  # the end of a shared opening, which says whose turn it is
 

@@ -155,14 +155,14 @@ def test_storing_in_float16_hardly_moves_kl():
 
 def test_the_prompt_ends_before_the_answer_runs():
     class Backend(SingleSequence):
-        def forward(self, tokens, parents, outputs, steps):
-            events.extend(tokens)
-            return np.float32(tokens)[len(tokens) - outputs :, None]
+        def _forward(self, segment):
+            events.extend(tokens := segment.tokens)
+            return np.float32(tokens)[len(tokens) - segment.outputs :, None]
 
         def commit(self, path):
             pass
 
-        _forward = close = kv_bytes = length = None
+        _vocabulary, close, kv_bytes, length = 10, None, None, None
 
         def truncate(self, length):
             return 0  # as ZipCache does
