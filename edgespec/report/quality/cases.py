@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from edgespec.backends.pending import shared_length
 from edgespec.errors import UsageError
 from edgespec.prompts import Prompt
 from edgespec.report.quality.grading import expected_number, words
@@ -61,11 +62,6 @@ def own_text(codec: TextCodec, tokens: Sequence[int]) -> range:
     start = min(shared_length(tokens, probe) for probe in probes)
     ending = min(shared_length(tokens[::-1], probe[::-1]) for probe in probes)
     return range(max(start, 1), len(tokens) - ending)
-
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _measure(prompt: Prompt) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from edgespec.backends.choice import Hardware
 from edgespec.backends.contract import Logits
 from edgespec.backends.native.extension import why_not_native
+from edgespec.backends.pending import shared_length
 from edgespec.bundle.reading import Tensors
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.hf.checkpoint import Checkpoint
@@ -18,7 +19,6 @@ from edgespec.progress import Progress
 from edgespec.report.peers.contract import PeerAbsent, PeerSetup
 from edgespec.report.peers.gguf_files import calibrated_gguf_file
 from edgespec.report.peers.llama_api import Attention, Context, Weights, library
-from edgespec.report.quality.cases import shared_length
 from edgespec.report.quality.divergence import Reader
 from edgespec.report.quality.figures import Contender, Divergence
 from edgespec.runtime.sequence import CachedSequence
