@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import logging
+import os
 import subprocess
 import sys
 
@@ -152,6 +153,19 @@ def test_a_gpu_provider_keeps_the_cache_on_its_device(bundle, provider):
     backend = load(bundle, provider=provider)
     backend.forward([4, 5], [-1, 0], 1)
     assert "cpu" not in {cache.device_name() for cache in backend._line.blocks._caches}
+
+
+def test_a_devices_buffers_go_before_their_sessions(bundle, provider):
+    if not find_provider(provider).device:
+        pytest.skip(f"{provider} reads the host's memory")
+    script = f"""import edgespec
+for closes in (True, False):
+    model = edgespec.load({str(bundle.folder)!r}, provider={provider!r}, step_rows=4)
+    logits = model.logits([4, 5, 6])
+    if closes:
+        model.close()"""
+    poisoned = os.environ | {"MALLOC_PERTURB_": "165"}  # so that a use after free crashes
+    subprocess.run([sys.executable, "-c", script], env=poisoned, check=True)
 
 
 def test_an_npu_provider_runs_the_fixed_graphs(provider, tiny_source, tmp_path):

@@ -1,6 +1,7 @@
 """Runs a chain graph, whose cache and logits stay on the provider's device."""
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -44,6 +45,8 @@ class DeviceBlocks:
         self._captures = option is not None and provider.options.get(option, "1") == "1"
         self.session = graphs.open(kind, options={option: "1"} if option else None)
         self._cropper = graphs.open(names.crop(kind))
+        # Bindings hold the cropper's buffers, and WebGPU crashes if they outlive it.
+        weakref.finalize(self.session._sess, id, self._cropper).atexit = False
         self._input_names = {each.name for each in self.session.get_inputs()}
         self._in_place = provider.writes_in_place
         self._is_fused = kind != names.SCATTER
@@ -190,7 +193,10 @@ class DeviceBlocks:
         for name, sizes in ("starts", starts), ("ends", ends), ("pads", [*none, *(pads or none)]):
             binding.bind_cpu_input(name, np.array(sizes, np.int64))
         binding.bind_output("part", *(self._device if pads else ["cpu"]))
-        self._cropper.run_with_iobinding(binding)
+        try:
+            self._cropper.run_with_iobinding(binding)
+        finally:
+            binding.clear_binding_inputs()  # or the part would keep the whole alive
         return binding.get_outputs()[0]
 
     def _upload(self, array: NDArray[Any]) -> Any:
