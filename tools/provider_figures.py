@@ -88,11 +88,13 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=50)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--prompt-tokens", type=int, help="keep only so many, from the end")
+    parser.add_argument("--draft-provider")
     parser.add_argument("--genai", nargs="+", default=[])
     given = parser.parse_args()
     sides = {}
     for rows in given.step_rows:
-        model = edgespec.load(given.bundle, backend="onnx", provider=given.provider, step_rows=rows)
+        providers = {"provider": given.provider, "draft_provider": given.draft_provider}
+        model = edgespec.load(given.bundle, backend="onnx", step_rows=rows, **providers)
         for speculate in ["off", *given.speculate * (rows > 1)]:
             sides[f"{rows} rows, {speculate}"] = partial(ours, model, speculate)
     sides = {f"genai {i}": theirs(folder) for i, folder in enumerate(given.genai, 1)} | sides

@@ -17,8 +17,9 @@ from edgespec.backends.timing import step_seconds
 from edgespec.bundle import graph_names as names
 from edgespec.errors import EdgespecError, UsageError
 
-# The tokens that the free drafters gain in a step of so many rows, on SmolLM2-1.7B.
-TOKENS_A_STEP = {1: 1.0, 2: 1.18, 4: 1.33, 8: 1.43, 16: 1.48}
+# The tokens that the free drafters gain in a step of so many rows: SmolLM2-1.7B's, on eight
+# built-in prompts. The last is extrapolated.
+TOKENS_A_STEP = {1: 1.0, 2: 1.14, 4: 1.25, 8: 1.31, 16: 1.34}
 _HOPELESS = 0.7  # of the best speed so far: more rows will not make up for it
 
 _log = logging.getLogger("edgespec")

@@ -178,7 +178,7 @@ def test_every_kind_of_speculation_saves_passes_on_a_real_model(name, tmp_path):
     tokenizer = Tokenizer.from_buffer(checkpoint.tokenizer_file.read())
     text = "The keeper climbed the stairs at dusk, lit the lamp and watched the boats come home."
     prompt = tokenizer.encode(f"{text}\n{text}\nThe keeper").ids
-    setup = PeerSetup(source, source, "int4", 2, 128, checkpoint.stop_tokens, tmp_path)
+    setup = PeerSetup(source, source, "int4", 1, 128, checkpoint.stop_tokens, tmp_path)
     with opened(name, setup) as peer:
         for choice in (each for each in choices(peer) if each.speculation):
             timing = peer.answer(choice, prompt, 16)
