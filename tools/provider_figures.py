@@ -102,6 +102,9 @@ def main() -> None:
     prompts = [model.tokenize(each.messages)[-(given.prompt_tokens or 0) :] for each in chosen]
     for answer in sides.values():
         answer(model.tokenize("Count to twenty.")[-24:], max_tokens=16, temperature=0, seed=0)
+        # CUDA's attention is planned anew for each length of prompt.
+        for length in set(map(len, prompts)) if given.provider == "cuda" else ():
+            answer([100] * length, max_tokens=given.max_tokens, temperature=0, seed=0)
     for temperature in given.temperatures:
         runs = defaultdict(list)
         for turn, prompt in enumerate(prompts):

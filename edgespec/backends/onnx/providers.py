@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from edgespec.bundle import graph_names as names
+from edgespec.cache import shelf
 from edgespec.errors import EdgespecError, UsageError
 
 _FATAL_ONLY = 4  # ONNX Runtime's log level; what goes wrong is raised as well
+_TACTICS = "ep.cuda.gemm_tactic_cache_dir"
 _TELEMETRY_OFF = "ORT_DISABLE_TELEMETRY"
 
 
@@ -192,6 +194,9 @@ def open_session(
         settings.add_session_config_entry(key, value)
     if provider.device == "cuda":
         _load_cuda_libraries()
+        # It picks kernels by timing them. Kept, they start sooner and round as they did before.
+        with contextlib.suppress(EdgespecError):
+            settings.add_session_config_entry(_TACTICS, str(shelf("providers") / "cuda"))
     if provider.wants_original_graph:
         settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if provider.threads_option:
