@@ -69,7 +69,7 @@ def bench(
     Settings(temperature=temperature)
     prompts, limit = reporting.prompts, reporting.limit
     chosen = read_prompts(prompts) if prompts else None
-    comparison = parse_comparison(reporting.early_exit, reporting.smaller)
+    comparison = parse_comparison(reporting.early_exit, reporting.smaller, reporting.near_ties)
     plan = Plan(
         loading,
         chosen,

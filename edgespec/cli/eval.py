@@ -39,7 +39,7 @@ def evaluate(
         check_integer("--recall-tokens", recall_tokens, 0)
     prompts, limit = reporting.prompts, reporting.limit
     chosen = even_sample(read_prompts(prompts) if prompts else builtin_prompts("benchmark"), limit)
-    comparison = parse_comparison(reporting.early_exit, reporting.smaller)
+    comparison = parse_comparison(reporting.early_exit, reporting.smaller, reporting.near_ties)
     plan = Plan(loading, chosen, reference, max_tokens, recall_tokens, peers, comparison)
     with progress_display() as progress:
         report = run_evaluation(plan, progress)

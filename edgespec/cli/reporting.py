@@ -27,6 +27,12 @@ class Reporting:
         metavar="METHOD",
         type=list[str] | None,
     )
+    near_ties: list[float] | None = option(
+        None,
+        "A share for near-ties, to compare on every prompt (repeatable).",
+        metavar="SHARE",
+        type=list[float] | None,
+    )
     smaller: str | None = option(
         None, "A smaller model to show beside early exit. By default, the draft.", metavar="MODEL"
     )

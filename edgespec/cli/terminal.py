@@ -86,6 +86,8 @@ def speed_line(stats: Stats, backend: str) -> str:
     if stats.target_passes:
         a_pass = (stats.generated_tokens - 1) / stats.target_passes
         line += f" at {stats.tokens_per_second:.1f} tokens/s, {a_pass:.2f} a pass"
+    if stats.near_ties:
+        line += f", {stats.near_ties} not the model's own choice"
     cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
     prompt = f"prompt of {stats.prompt_tokens}{cached} in {stats.prefill_seconds:.2f} s"
     return f"{line}; {prompt}; {backend} backend"

@@ -79,6 +79,7 @@ class Answer:
         self._planner: Planner | None = None
         self._prefill: deque[Sequence[int]] = deque()
         self._cached_tokens = self._kv_bytes = self._draft_passes = self._drafted = 0
+        self._near_ties = 0
         self._prefill_seconds = self._decode_seconds = 0.0
         self._prefilled = 0  # of the prompt
         self._told: dict[str, int] = {}  # to `progress`, by stage
@@ -191,16 +192,21 @@ class Answer:
         """Each token is chosen as plain decoding would. Drafts only decide how far a pass goes."""
         tree, history, path = self._tree, self._history, list[int]()
         row: int | None = 0
+        ties, is_lenient = [], self._settings.near_ties
         while row is not None:
             path.append(row)
-            history.append(token := self._sampler.choose(logits[row]))
+            drafted = tree.tokens_after(row) if is_lenient else ()
+            history.append(token := self._sampler.choose(logits[row], drafted, self._stop_tokens))
+            ties.append(self._sampler.took_near_tie)
             row = None if token in self._stop_tokens else tree.row_after(row, token)
         sequence.commit(path, [tree.tokens[row] for row in path])
         if self._planner:
             self._planner.learn(history, tree, path, logits, timing)
         self._drafted += len(tree.nodes) - 1
         self._depths.append((max(node.depth for node in tree.nodes), len(path) - 1))
-        return self._chunk(history[-len(path) :], [logits[row] for row in path])
+        chunk = self._chunk(history[-len(path) :], [logits[row] for row in path])
+        self._near_ties += sum(ties[: len(chunk.tokens)])
+        return chunk
 
     def _accept_prefill(
         self, sequence: CachedSequence, logits: Scores, seconds: float
@@ -288,6 +294,7 @@ class Answer:
             drafted_by_depth=tuple(drafted[depth] for depth in range(len(drafted))),
             accepted_by_depth=tuple(accepted[depth] for depth in range(len(drafted))),
             kv_bytes=self._kv_bytes,
+            near_ties=self._near_ties,
         )
 
 

@@ -112,7 +112,7 @@ class Model:
             self.scheduler = Scheduler(
                 self.target, self.speculation, controls, free, cache_budget, folder, max_sequences
             )
-        self.warned_of: set[EarlyExitSetting] = set()
+        self.warned_of: set[EarlyExitSetting | float] = set()  # or a share for near-ties
         self.requests, self._background = Requests(source), Background(self.scheduler)
         self._forked = False
         # Also for a model that is never closed.
@@ -267,6 +267,13 @@ class Model:
             self.find_layers_to_skip()
         self.speculation.check(settings)
         requests = self.requests.make(prompts, settings, self.context)
+        if (share := settings.near_ties) and share < 1 and share not in self.warned_of:
+            self.warned_of.add(share)
+            _log.warning(
+                "near-ties are lossy: a token that is %g times as likely may replace the model's "
+                "choice. The answer's stats count those that did",
+                share,
+            )
         schedules = [
             self._schedule(settings.early_exit, len(r.prompt), warn=True) for r in requests
         ]

@@ -22,6 +22,7 @@ class Stats:
     drafted_by_depth: tuple[int, ...]  # Passes that held a draft token 1, 2, ... tokens ahead
     accepted_by_depth: tuple[int, ...]  # Passes in which it was accepted
     kv_bytes: int  # The target's cache in use, with its scales and precise entries
+    near_ties: int = 0  # Draft tokens that were kept in place of the model's own choice
 
     @property
     def tokens_per_second(self) -> float:

@@ -8,7 +8,7 @@ import hashlib
 import math
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,6 +65,7 @@ class Sampler:
         self.temperature = float(settings.temperature)
         self.noise = Noise(settings.seed) if self.temperature >= _GREEDY_BELOW else None
         self._settings = settings
+        self.took_near_tie = False  # in its last choice
         self._position = len(prompt)
         self._seen = set(prompt) if settings.repetition_penalty != 1 else None
         is_counted = settings.presence_penalty or settings.frequency_penalty
@@ -72,11 +73,17 @@ class Sampler:
         self._biased = np.array(list(settings.biases), np.intp)
         self._biases = np.array([b if b > -BAN else _BANNED for b in settings.biases.values()])
 
-    def choose(self, row: Row) -> int:
-        """The next token, which then counts as part of the answer."""
-        token = None if isinstance(row, np.ndarray) else self._from_shortlist(row)
-        if token is None:
-            token = self._from_logits(whole(row))
+    def choose(self, row: Row, drafted: Sequence[int] = (), ends: Container[int] = ()) -> int:
+        """The next token, which then counts as part of the answer.
+
+        Under `near_ties`, one of the `drafted` may take the place of any token but the `ends`.
+        """
+        own = None if isinstance(row, np.ndarray) else self._from_shortlist(row)
+        token = own = self._from_logits(whole(row)) if own is None else own
+        if (share := self._settings.near_ties) and drafted and not (own in drafted or own in ends):
+            favoured = self._from_logits(whole(row), drafted, -math.log(share))
+            token = favoured if favoured in drafted else own
+        self.took_near_tie = token != own
         if self.guide:
             token = self.guide.in_place_of(token)
         self.advance(token)
@@ -91,8 +98,10 @@ class Sampler:
         if self.guide:
             self.guide.advance(token)
 
-    def _from_logits(self, logits: Logits) -> int:
+    def _from_logits(self, logits: Logits, favoured: Sequence[int] = (), bias: float = 0) -> int:
         logits = self._adjusted(logits)
+        if favoured:
+            (logits := logits.copy())[list(favoured)] += bias
         if self.guide and (allowed := self.guide.allowed()) is not None:
             logits = np.where(allowed, logits, np.float32(-np.inf))
         token = int(logits.argmax())

@@ -61,6 +61,12 @@ class Settings:
     early_exit: str | EarlyExitSetting | None = option(
         None, "Lossy: skipdecode or lora-drop, as in skipdecode:speedup=1.3.", metavar="METHOD"
     )
+    near_ties: float | None = option(
+        None,
+        "Lossy: keep a draft token that is at least this share as likely as the model's choice.",
+        between(0.01, 1),
+        metavar="SHARE",
+    )
     json_schema: Mapping[str, Any] | str | None = option(
         None, "A JSON schema for the answer. The flag also takes its file.", metavar="SCHEMA"
     )
@@ -131,6 +137,8 @@ class Settings:
             if not re.fullmatch(r"[0-9]{1,9}", str(token)):
                 raise UsageError(f"logit_bias's keys are token ids; {token!r:.40} is none")
             check_number("a logit_bias", bias, -BAN, BAN)
+        if self.near_ties and self.speculate == "off":
+            raise UsageError("near_ties keeps draft tokens, so it cannot go with speculate=off")
         if parse_early_exit(self.early_exit) and "self" in self.named_drafters:
             raise UsageError("speculate=self drafts for the full model, so it takes no early_exit")
 

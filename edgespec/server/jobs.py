@@ -19,7 +19,7 @@ _Stops = _Stop | Annotated[list[_Stop], Meta(max_length=16)]
 _KEYWORDS = {
     **{name: (name,) for name in ("temperature", "top_p", "top_k", "min_p", "seed")},
     **{name: (name,) for name in ("presence_penalty", "frequency_penalty")},
-    **{name: (name,) for name in ("speculate", "early_exit")},
+    **{name: (name,) for name in ("speculate", "early_exit", "near_ties")},
     "max_tokens": ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens"),
     "repetition_penalty": ("repeat_penalty", "repetition_penalty"),
     "json_schema": ("guided_json", "json_schema"),

@@ -201,5 +201,5 @@ def finite(logprob: float) -> float:
 
 def stats(result: Result) -> dict[str, Any]:
     names = ("prefill_seconds", "decode_seconds", "tokens_per_second")
-    counts = ("target_passes", "drafted", "accepted")
+    counts = ("target_passes", "drafted", "accepted", "near_ties")
     return {name: getattr(result.stats, name) for name in names + counts}

@@ -102,6 +102,7 @@ class Report:
 
 
 PLAIN, LOSSLESS, SMALLER = "full model", "lossless default", "smaller model"
+NEAR_TIES = "near-ties"
 
 
 @dataclass(frozen=True)
@@ -109,13 +110,13 @@ class Tradeoff:
     """One setting, against plain decoding of the full model."""
 
     name: str
-    method: str  # one of the three above, or a method of early exit
+    method: str  # one of the four above, or a method of early exit
     tokens_per_second: float
     speedup: float
     predicted_speedup: float | None  # by the weights' bytes
     kv_saved: float | None  # of the cache that the answers take
-    agreement: Estimate
-    kl: Estimate
+    agreement: Estimate  # with near-ties, over their own answers
+    kl: Estimate | None  # near-ties change choices, and no probabilities
     tasks: list[TaskScore]  # their reference is the full model
 
 

@@ -1,4 +1,4 @@
-"""Speed against quality, across the settings of early exit."""
+"""Speed against quality, across the settings of the lossy modes."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,15 @@ from edgespec.loading import Loading
 from edgespec.progress import Progress
 from edgespec.report.quality.cases import Case
 from edgespec.report.quality.divergence import Scores, compare, summarize
-from edgespec.report.quality.figures import LOSSLESS, PLAIN, SMALLER, Tradeoff, Tradeoffs
+from edgespec.report.quality.figures import (
+    LOSSLESS,
+    NEAR_TIES,
+    PLAIN,
+    SMALLER,
+    Tradeoff,
+    Tradeoffs,
+    bootstrap,
+)
 from edgespec.report.quality.store import Reply
 from edgespec.report.quality.tasks import score_tasks
 from edgespec.runtime.early_exit import (
@@ -28,15 +36,17 @@ from edgespec.runtime.early_exit import (
 )
 from edgespec.runtime.model import Model
 from edgespec.runtime.results import Result
+from edgespec.runtime.settings import Settings
 from edgespec.sources import Bundled, first_different_token
 
 _USUAL = (
     *(SkipDecode(1.05), SkipDecode(), SkipDecode(1.5), SkipDecode(2)),
     *(LoRADrop(speedup=1.05), LoRADrop(), LoRADrop(speedup=1.3)),
 )
+_USUAL_SHARES = 0.5, 0.1
 _FEW_PROMPTS = 4
 _COMPARED_ROWS = 32
-_STAGE = "Comparing early exit's settings"
+_STAGE = "Comparing the lossy modes"
 
 
 @dataclass(frozen=True)
@@ -44,11 +54,13 @@ class Comparison:
     settings: Sequence[EarlyExitSetting] = ()  # by default, the usual ones that the model has
     every_prompt: bool = False  # or only a few short ones
     smaller: str | None = None  # by default, the draft
+    shares: Sequence[float] | None = None  # for near-ties. By default, the usual ones with the rest
+    skips_layers: bool = True
 
     @property
     def insisted_on(self) -> bool:
         """If not, a model that cannot skip layers goes without it."""
-        return self.every_prompt or self.smaller is not None
+        return self.skips_layers and (self.every_prompt or self.smaller is not None)
 
     def chosen(self, depths: Depths) -> Sequence[EarlyExitSetting]:
         if self.settings or (self.insisted_on and not depths.found):
@@ -63,15 +75,21 @@ class Comparison:
         ]
 
 
-def parse_comparison(names: Sequence[str] | None, smaller: str | None) -> Comparison | None:
+def parse_comparison(
+    names: Sequence[str] | None, smaller: str | None, shares: Sequence[float] | None = None
+) -> Comparison | None:
     """From each `--early-exit`: `off`, `all`, or a setting."""
-    names = list(dict.fromkeys(names or ()))
+    names, shares = list(dict.fromkeys(names or ())), list(dict.fromkeys(shares or ()))
     if {"off", "all"} & set(names) and len(names) > 1:
         raise UsageError("--early-exit off and --early-exit all each stand alone")
+    for share in shares:
+        Settings(near_ties=share)  # which checks it
+    if shares and names in ([], ["off"]):
+        return Comparison((), True, smaller, shares, skips_layers=False)
     if names == ["off"]:
         return None
-    settings = [parse_early_exit(name) for name in names if name != "all"]
-    return Comparison([setting for setting in settings if setting], bool(names), smaller)
+    settings = [each for name in names if name != "all" and (each := parse_early_exit(name))]
+    return Comparison(settings, bool(names), smaller, shares if shares or settings else None)
 
 
 @dataclass
@@ -80,14 +98,17 @@ class _Entrant:
     method: str
     model: Model
     setting: EarlyExitSetting | None = None
+    share: float | None = None
     results: list[Result] = field(default_factory=list)
     scores: list[Scores] = field(default_factory=list)
     kv_bytes: list[int] = field(default_factory=list)
 
     def answer(self, case: Case) -> None:
         model = self.model
-        model.warned_of.update(filter(None, [self.setting]))  # the report shows the loss
-        if speculates := self.method in (LOSSLESS, SMALLER):
+        model.warned_of.update(
+            filter(None, [self.setting, self.share])
+        )  # the report shows the loss
+        if speculates := self.method in (LOSSLESS, SMALLER, NEAR_TIES):
             model.reset()
         self.results.append(
             model.generate(
@@ -96,6 +117,7 @@ class _Entrant:
                 max_tokens=case.max_tokens,
                 speculate="auto" if speculates else "off",
                 early_exit=self.setting,
+                near_ties=self.share,
             )
         )
 
@@ -128,22 +150,20 @@ def measure_tradeoffs(
     comparison: Comparison | None,
     progress: Progress,
 ) -> Tradeoffs | None:
-    depths, backend = model.depths, model.target
     cases = [case for case in cases if case.max_tokens > 1]
-    if not (comparison and depths and isinstance(backend, SkipsLayers) and cases):
+    if not (comparison and cases):
         return None
-    if not (settings := comparison.chosen(depths)):
-        return None
-    try:
-        backend.prepare_skipping()
-    except EdgespecError:
-        if comparison.insisted_on:
-            raise
+    settings, shares = _skipping(model, comparison), comparison.shares
+    if not (settings or shares):
         return None
     if not comparison.every_prompt:
         cases = sorted(cases, key=lambda case: len(case.prompt))[:_FEW_PROMPTS]
     entrants = [_Entrant(name, name, model) for name in (PLAIN, LOSSLESS)]
     entrants += [_Entrant(spell(each), method_of(each), model, each) for each in settings]
+    entrants += [
+        _Entrant(f"{NEAR_TIES}:share={share:g}", NEAR_TIES, model, share=share)
+        for share in (_USUAL_SHARES if shares is None else shares)
+    ]
     with contextlib.ExitStack() as closing:
         if smaller := _open_smaller(model, loading, comparison.smaller, progress):
             closing.callback(smaller.close)
@@ -152,8 +172,23 @@ def measure_tradeoffs(
         _run(entrants, cases, lambda share: progress(_STAGE, share))
     if not entrants[0].scores:
         return None  # every answer ended at its first token
-    points = [_point(entrant, entrants[0], cases, depths) for entrant in entrants]
+    points = [_point(entrant, entrants[0], cases, model.depths) for entrant in entrants]
     return Tradeoffs(len(cases), sum(map(len, entrants[0].scores)), points)
+
+
+def _skipping(model: Model, comparison: Comparison) -> Sequence[EarlyExitSetting]:
+    """Those of early exit's settings that can run."""
+    depths, backend = model.depths, model.target
+    if not (comparison.skips_layers and depths and isinstance(backend, SkipsLayers)):
+        return ()
+    try:
+        if settings := comparison.chosen(depths):
+            backend.prepare_skipping()
+    except EdgespecError:
+        if comparison.insisted_on:
+            raise
+        return ()
+    return settings
 
 
 def _open_smaller(
@@ -189,7 +224,8 @@ def _run(
         wanted = entrants[0].read(case, answer)
         for entrant in entrants:
             # On native, speculation is known to change nothing. Elsewhere it only rounds otherwise.
-            found = wanted if entrant.method in (PLAIN, LOSSLESS) else entrant.read(case, answer)
+            is_exact = entrant.method in (PLAIN, LOSSLESS, NEAR_TIES)
+            found = wanted if is_exact else entrant.read(case, answer)
             entrant.scores.append(_compare(wanted, found))
     progress(1)
 
@@ -201,7 +237,9 @@ def _compare(wanted: Logits, found: Logits) -> Scores:
     return np.concatenate([compare(a, b, [0] * len(a)) for a, b in pairs])
 
 
-def _point(entrant: _Entrant, plain: _Entrant, cases: Sequence[Case], depths: Depths) -> Tradeoff:
+def _point(
+    entrant: _Entrant, plain: _Entrant, cases: Sequence[Case], depths: Depths | None
+) -> Tradeoff:
     # Each answer's tokens are priced at plain decoding's speed after the same prompt.
     timed = [
         (ours.stats, theirs.stats)
@@ -212,7 +250,7 @@ def _point(entrant: _Entrant, plain: _Entrant, cases: Sequence[Case], depths: De
     tokens = sum(ours.generated_tokens - 1 for ours, _ in timed)
     worth = sum((ours.generated_tokens - 1) / theirs.tokens_per_second for ours, theirs in timed)
     predicted = kv_saved = None
-    if entrant.setting and (schedule := depths.schedule(entrant.setting, 1)):
+    if depths and entrant.setting and (schedule := depths.schedule(entrant.setting, 1)):
         positions = [p for ours, _ in timed for p in range(1, ours.generated_tokens)]
         predicted = depths.speedup(schedule.steps(positions))
         read = [result.stats for result in plain.results if len(result.tokens) > 1]
@@ -222,6 +260,11 @@ def _point(entrant: _Entrant, plain: _Entrant, cases: Sequence[Case], depths: De
         )
         kv_saved = (sum(plain.kv_bytes) - sum(entrant.kv_bytes)) / answers
     divergence = summarize(entrant.scores)
+    agreement = divergence.agreement
+    if entrant.share:
+        counts = [max(len(result.tokens) - 1, 1) for result in entrant.results]
+        own = [n - each.stats.near_ties for n, each in zip(counts, entrant.results, strict=True)]
+        agreement = bootstrap(own, counts)
     replies = ([_reply(result) for result in each.results] for each in (entrant, plain))
     return Tradeoff(
         name=entrant.name,
@@ -230,8 +273,8 @@ def _point(entrant: _Entrant, plain: _Entrant, cases: Sequence[Case], depths: De
         speedup=worth / seconds,
         predicted_speedup=predicted,
         kv_saved=kv_saved,
-        agreement=divergence.agreement,
-        kl=divergence.kl,
+        agreement=agreement,
+        kl=None if entrant.share else divergence.kl,
         tasks=score_tasks(list(zip(cases, *replies, strict=True))),
     )
 

@@ -104,7 +104,9 @@ def early_exit(found: Tradeoffs) -> str:
     groups: dict[str, list[tuple[float, float]]] = {}
     for point in found.points:
         method, _, settings = point.name.partition(":")
-        others = [one for one in settings.split(",") if one and not one.startswith("speedup")]
+        others = [
+            one for one in settings.split(",") if one and not one.startswith(("speedup", "share"))
+        ]
         parts = [SMALLER, point.name] if point.method == SMALLER else [method, *others]
         groups.setdefault(", ".join(parts), []).append((point.speedup, point.agreement.value))
     lines = [

@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from edgespec.report.quality.cases import ROUGE_TO_FLOAT
-from edgespec.report.quality.figures import LOSSLESS, SMALLER, Tradeoffs
+from edgespec.report.quality.figures import LOSSLESS, NEAR_TIES, SMALLER, Tradeoffs
 from edgespec.report.render.printing import Facts, Table, print_facts, print_table
 from edgespec.report.render.wording import MISSING, counted, number, percent, times
 
@@ -26,7 +26,7 @@ def table(found: Tradeoffs) -> Table:
         for task in found.points[0].tasks
     ]
     return Table(
-        f"Early exit, against the full model: {counted(found.prompts, 'prompt')}, "
+        f"Lossy modes, against the full model: {counted(found.prompts, 'prompt')}, "
         f"{counted(found.tokens, 'token')}",
         ["Setting", "Tokens/s", "Speed-up", "By bytes", "KV saved", "Same top token", "KL", *tasks],
         [
@@ -37,7 +37,7 @@ def table(found: Tradeoffs) -> Table:
                 times(point.predicted_speedup),
                 MISSING if point.kv_saved is None else percent(point.kv_saved),
                 percent(point.agreement.value),
-                f"{point.kl.value:.3f}",
+                f"{point.kl.value:.3f}" if point.kl else MISSING,
                 *(percent(task.model.value) for task in point.tasks),
             ]
             for point in found.points
@@ -47,14 +47,16 @@ def table(found: Tradeoffs) -> Table:
 
 def verdicts(found: Tradeoffs) -> Facts:
     facts: Facts = []
-    for method, claim in _CLAIMS.items():
+    for method in (*_CLAIMS, NEAR_TIES):
         own = [point for point in found.points if point.method == method]
         for level in _LEVELS if own else ():
             kept = [point for point in own if point.agreement.value >= level]
             best = max(kept, key=lambda point: point.speedup, default=None)
             verdict = f"{times(best.speedup)}, with {best.name}" if best else "none of them"
             facts.append((f"{method} at {level:.0%} agreement", verdict))
-        facts += [(f"{method}'s paper claims", claim)] if own else []
+        facts += (
+            [(f"{method}'s paper claims", _CLAIMS[method])] if own and method in _CLAIMS else []
+        )
     for point in found.points:
         if point.method in (LOSSLESS, SMALLER):
             summary = f"{times(point.speedup)} at {percent(point.agreement.value)}"

@@ -73,7 +73,7 @@ class Speculation:
         """Start an answer. The first `known` tokens of `history` were in the cache already."""
         auto = settings.speculate == "auto"
         is_lossless = self.target.batch_invariant and settings.early_exit is None
-        if settings.speculate == "off" or (auto and not is_lossless):
+        if settings.speculate == "off" or (auto and not (is_lossless or settings.near_ties)):
             return None
         names = [name for name in self.drafters if auto or name in settings.named_drafters]
         own = self.drafters["self"].budget if "self" in names else None

@@ -57,6 +57,9 @@ class Tree:
         self.tokens = [node.token for node in nodes]
         self.parents = [self._rows[node.parent] if node.parent else -1 for node in nodes]
 
+    def tokens_after(self, row: int) -> list[int]:
+        return [token for token, child in self.nodes[row].children.items() if child in self._rows]
+
     def row_after(self, row: int, token: int) -> int | None:
         child = self.nodes[row].children.get(token)
         return self._rows.get(child) if child else None
