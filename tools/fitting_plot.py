@@ -1,4 +1,6 @@
-"""Plots the held-out agreement of fitted bundles' drafts against their minutes of fitting.
+"""Plots the held-out agreement of fitted bundles against their minutes of fitting.
+
+It is that of a bundle's adapters if they were distilled, and otherwise of its draft.
 
 python tools/fitting_plot.py BUNDLE... > docs/fitting.svg
 """
@@ -24,7 +26,9 @@ def plot(folders):
         y_title="Held-out agreement, %",
     )
     for manifest in map(read_manifest, map(Path, folders)):
-        points = [(at, round(100 * share, 1)) for at, share in manifest.speculation.fitting]
+        adapters = manifest.early_exit and manifest.early_exit.adapters
+        curve = (adapters and adapters.fitting) or manifest.speculation.fitting
+        points = [(at, round(100 * share, 1)) for at, share in curve]
         chart.add(f"For {Path(manifest.target.source).name}", points)
     return chart.render(is_unicode=True)
 

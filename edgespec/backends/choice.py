@@ -16,6 +16,7 @@ from edgespec.bundle.architecture import Architecture
 from edgespec.bundle.graph_names import PACKED
 from edgespec.bundle.kinds import Kind
 from edgespec.bundle.layout import with_cache
+from edgespec.bundle.manifest import StoredModel
 from edgespec.bundle.reading import Tensors
 from edgespec.device import default_threads, starting_on_performance_cpus
 from edgespec.errors import EdgespecError, UsageError
@@ -40,8 +41,8 @@ class Choice:
     is_slower: bool = False  # than what this kind of source usually gets
 
 
-def check_has_graphs(name: str, architecture: Architecture) -> None:
-    if reason := architecture.why_no_graph():
+def check_has_graphs(name: str, model: Architecture | StoredModel) -> None:
+    if reason := model.why_no_graph():
         raise UsageError(
             f"{name} has no ONNX graph, since {reason}: run it on the native backend, or with "
             "--backend gguf, which also has --provider gpu"
@@ -142,7 +143,7 @@ class Hardware:
     def _open_handover(self, source: Source, context: int, kv: str | None, name: str) -> Backend:
         if not isinstance(source, Bundled) or self.choose_for(source).backend != "native":
             raise UsageError("prefill_provider needs a bundle or checkpoint, on the native backend")
-        check_has_graphs(source.model.source, source.model.architecture)
+        check_has_graphs(source.model.source, source.model)
         model = with_cache(source.model, kv) if kv else source.model
         if model.zipcache:
             raise UsageError("zipcache weighs the prompt's attention, so it needs its own prefill")
@@ -166,7 +167,7 @@ class Hardware:
         from edgespec.backends.onnx.opening import open_padded
         from edgespec.backends.onnx.padded import PaddedBackend
 
-        check_has_graphs(source.model.source, source.model.architecture)
+        check_has_graphs(source.model.source, source.model)
         if kv in ("int4", "zipcache"):
             raise UsageError(f"kv={kv} needs the native backend; onnx takes auto, int8 or f16")
         provider = find_provider(self.provider)

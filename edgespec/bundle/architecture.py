@@ -178,6 +178,10 @@ class Architecture:
             return "its layers share caches, or end in steps that cannot be left out"
         return None
 
+    def why_not_trainable(self) -> str | None:
+        is_dense = not (self.why_no_early_exit() or self.experts or self.gated_attention)
+        return None if is_dense else "edgespec trains only plain attention and feed-forward layers"
+
     def why_no_graph(self) -> str | None:
         if self.is_recurrent:
             return "stock operators cannot take a recurrent state through a tree of tokens"

@@ -9,6 +9,7 @@ from edgespec.bundle import layout
 from edgespec.bundle.limits import check_architecture
 from edgespec.bundle.manifest import (
     BLOCK,
+    GGUF_UNITS,
     MANIFEST_NAME,
     Adapters,
     Bundle,
@@ -150,7 +151,11 @@ def _check_tensor(tensor: Tensor, shape: layout.Shape, is_routed: bool, where: s
     if tensor.shape != shape:
         raise EdgespecError(f"{where} has shape {list(tensor.shape[:8])}, not {list(shape)}")
     allowed = layout.MATRIX_PRECISIONS if len(shape) == 2 else ("f32",)
-    if tensor.precision not in allowed and not (is_routed and tensor.precision == "mxfp4"):
+    unit = GGUF_UNITS.get(tensor.precision)
+    if unit and len(shape) == 2 and (is_routed or tensor.precision != "mxfp4"):
+        if shape[1] % unit[0]:
+            raise EdgespecError(f"{where} is {tensor.precision}, whose units do not fill its rows")
+    elif tensor.precision not in allowed:
         raise EdgespecError(f"{where} is {tensor.precision}, not {' or '.join(allowed)}")
     if (tensor.scales_offset is not None) != (tensor.precision in ("int4", "int8")):
         raise EdgespecError(f"{where} must have scales exactly when it is int4 or int8")

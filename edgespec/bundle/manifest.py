@@ -15,8 +15,16 @@ MANIFEST_NAME = "edgespec.json"
 VERSION = 3  # the earlier ones lack only fields that have defaults
 BLOCK = 32  # weights that share one scale
 
-Precision = Literal["int4", "int8", "f16", "f32", "mxfp4"]
-BITS: dict[Precision, int] = {"int4": 4, "int8": 8, "f16": 16, "f32": 32, "mxfp4": 4}
+Precision = Literal["int4", "int8", "f16", "f32", "iq4_xs", "iq4_nl", "q5_0", "q6_k", "mxfp4"]
+BITS: dict[Precision, int] = {"int4": 4, "int8": 8, "f16": 16, "f32": 32}
+# The others lie as in a GGUF file: in units of so many weights, and so many bytes.
+GGUF_UNITS: dict[Precision, tuple[int, int]] = {
+    "iq4_xs": (256, 136),
+    "iq4_nl": (32, 18),
+    "q5_0": (32, 22),
+    "q6_k": (256, 210),
+    "mxfp4": (32, 17),
+}
 Method = Literal["skipdecode", "paper-order skipdecode", "lora-drop"]
 
 
@@ -26,7 +34,6 @@ class Tensor:
 
     Matrices are [outputs, inputs]. Integer values are unsigned with a zero point of 8 or 128, low
     nibble first, and have float16 scales [outputs, inputs / BLOCK]: the layout of MatMulNBits.
-    `mxfp4`, which only experts have, lies as in a GGUF file.
     """
 
     precision: Precision
@@ -37,12 +44,12 @@ class Tensor:
     @property
     def format(self) -> str:
         """How the native backend reads its rows."""
-        return "MXFP4" if self.precision == "mxfp4" else self.precision
+        return self.precision.upper() if self.precision in GGUF_UNITS else self.precision
 
     @property
     def value_bytes(self) -> int:
-        exponents = math.prod(self.shape) // BLOCK if self.precision == "mxfp4" else 0
-        return math.prod(self.shape) * BITS[self.precision] // 8 + exponents
+        weights, size = GGUF_UNITS.get(self.precision) or (8, BITS[self.precision])
+        return math.prod(self.shape) * size // weights
 
     @property
     def scale_bytes(self) -> int:
@@ -71,6 +78,11 @@ class StoredModel:
     auto_kv_bits: tuple[tuple[int, int], ...] | None = None  # what `auto` chose, if it was measured
     zipcache: bool = False  # with 4 bits, a prompt's most attended tokens stay precise
     fingerprint: str | None = None  # of the source's weights and configuration
+
+    def why_no_graph(self) -> str | None:
+        kinds = sorted({tensor.precision for tensor in self.tensors.values()} & GGUF_UNITS.keys())
+        unread = f"ONNX Runtime cannot read its {kinds[0]} weights" if kinds else None
+        return self.architecture.why_no_graph() or unread
 
 
 @dataclass(frozen=True)
@@ -104,6 +116,8 @@ class Adapters:
     rank: int
     weights: str  # file name
     tensors: dict[str, Tensor]
+    # If they were distilled: (minutes, agreement on held-out answers), from before that on.
+    fitting: tuple[tuple[float, float], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ def _model_facts(model: ModelContents) -> Facts:
         f"{key}-bit keys and {value}-bit values" if layer in shape.cached else "none"
         for layer, (key, value) in enumerate(model.kv_bits)
     ]
-    why_none = shape.why_no_graph()
+    why_none = model.why_no_graph
     on_onnx = f"{model.onnx_kv_bits} bits on the CPU, 32 on other providers"
     kv_bytes = [f"{size(count)} on {name}" for name, count in model.kv_bytes_a_token.items()]
     precise = ""

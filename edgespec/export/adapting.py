@@ -7,8 +7,6 @@ import copy
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from edgespec.bundle import traffic
 from edgespec.bundle.manifest import Tensor
 from edgespec.bundle.reading import StoredRows, Tensors
@@ -16,7 +14,7 @@ from edgespec.errors import EdgespecError
 from edgespec.export.hf.lora import Adapter
 from edgespec.export.weight_file import encoding, round_to_nearest
 from edgespec.gguf.source import GgufFile
-from edgespec.quant.grid import Quantized, dequantize
+from edgespec.quant.grid import as_floats
 from edgespec.quant.search import Floats
 from edgespec.sources import Bundled
 
@@ -58,10 +56,6 @@ def _float_reader(source: Bundled | GgufFile, plain: Tensors) -> Callable[[str, 
             raise EdgespecError(f"adapting a GGUF file needs the package {error.name}") from error
         return open_gguf_checkpoint(source.location).read
 
-    def read(name: str, rows: slice) -> Floats:
-        values, scales = plain.read(name, rows)
-        return (
-            values.astype(np.float32) if scales is None else dequantize(Quantized(values, scales))
-        )
-
-    return read
+    return lambda name, rows: as_floats(
+        plain.description.tensors[name].precision, plain.read(name, rows)
+    )

@@ -22,9 +22,11 @@ from edgespec.cache import entry_name, file_states
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.export.calibrate import calibration
 from edgespec.export.calibrate.answers import Sample
+from edgespec.export.calibrate.budget import Budget
 from edgespec.export.calibrate.calibration import Calibration
 from edgespec.export.calibrate.conversion import describe_conversion, kept_precisions
 from edgespec.export.calibrate.target import refine_target
+from edgespec.export.distilling import check_distillable, scale_minutes, with_fitted_scales
 from edgespec.export.draft.respelling import Respelling
 from edgespec.export.draft.successors import successor_tables
 from edgespec.export.draft.vocabulary import rank_tokens
@@ -108,6 +110,8 @@ def export_genai(
     from edgespec.export.genai import check_writable, write_genai_folder
 
     recipe.check_for_genai()
+    if recipe.has_budget:
+        recipe = dataclasses.replace(recipe, weights="int4")  # the grids that ONNX has
     with _converting(recipe, destination, force, progress, check_writable) as (
         export,
         bundle,
@@ -207,11 +211,14 @@ class Export:
             )
             bundle = write_manifest(folder, manifest)
             _check_output(bundle, refined, text)
+            if minutes := scale_minutes(recipe, target, progress):
+                bundle = with_fitted_scales(bundle, target, text, minutes, work, progress)
+                settings["scales"] = f"distilled for {minutes:.3g} minutes"
             manifest = self._with_draft(manifest, folder, work)
             settings |= self._conversion(bundle, text.answered)
             found = None
             if early_exit and not (why_not_native() or target.architecture.why_no_early_exit()):
-                found = prepare_early_exit(bundle, recipe, text.answered, work, progress)
+                found = prepare_early_exit(bundle, recipe, text, work, progress)
             fixed = recipe.fixed_kinds(target.architecture.context)
             refined = write_graphs(
                 folder, "target", refined, cache_peaks=peaks, early_exit=found, fixed_kinds=fixed
@@ -252,7 +259,8 @@ class Export:
         recipe, models = self._recipe, filter(None, (self.target, self.draft))
         files = [(str(model.folder.resolve()), file_states(model.folder)) for model in models]
         flags = recipe.weights, recipe.effort, recipe.answered_tokens, self._tabled is self._text
-        weights = files, self.target.fingerprint  # which an adapter changes
+        budget = recipe.has_budget and (recipe.bits, recipe.size, bool(recipe.fixed_rows))
+        weights = files, budget, self.target.fingerprint  # which an adapter changes
         return entry_name(self.target.name, EXPORTER_VERSION, weights, flags, self._text.samples)
 
     def _answer(self, bundle: Bundle, work: Path) -> None:
@@ -286,6 +294,9 @@ def _check_apart(recipe: Recipe, destination: Path) -> None:
 
 def _check_flags(recipe: Recipe, target: Checkpoint) -> None:
     a = target.architecture
+    if recipe.has_budget:
+        Budget(target, recipe)
+    check_distillable(recipe, target)
     if recipe.lora_drop and (reason := a.why_no_early_exit()):
         raise UsageError(f"--lora-drop skips layers, which {target.name} cannot, since {reason}")
     if reason := a.why_no_graph():

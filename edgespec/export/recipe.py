@@ -85,6 +85,28 @@ class Recipe:
     lora: Name | None = option(
         None, "A LoRA adapter that PEFT saved, to merge.", a_path, metavar="FOLDER"
     )
+    bits: float | None = option(
+        None,
+        "The best weights that fit this many bits each, on average.",
+        between(1, 32),
+        metavar="B",
+    )
+    size: float | None = option(
+        None, "The same, for the size of the target's weights.", between(0.001, 10**7), metavar="MB"
+    )
+    fit_scales: float | None = option(
+        None,
+        "The time for distilling the weights' scales. Needs torch. "
+        "By default none, or with --effort best a minute for each 100 million weights.",
+        between(0, _MOST_FITTING_MINUTES),
+        metavar="MINUTES",
+    )
+    fit_adapters: float | None = option(
+        None,
+        "The time for distilling early exit's adapters. Needs torch.",
+        between(0.01, _MOST_FITTING_MINUTES),
+        metavar="MINUTES",
+    )
 
     def __post_init__(self) -> None:
         check_options(self, as_flag)
@@ -94,9 +116,20 @@ class Recipe:
             raise UsageError("--fit-draft teaches a draft, so it needs --draft")
         if self.effort == "best" and self.precision != "int4":
             raise UsageError("--effort best improves 4-bit rounding, so it needs --weights int4")
+        if self.fit_adapters and not self.lora_drop:
+            raise UsageError("--fit-adapters trains the adapters, so it needs --lora-drop")
+        if self.fit_scales and self.precision != "int4":
+            raise UsageError("--fit-scales improves 4-bit rounding, so it needs --weights int4")
+        if self.bits and self.size:
+            raise UsageError("give --bits or --size, not both")
+        if self.has_budget and self.precision != "int4":
+            raise UsageError(
+                f"--bits and --size choose the bits, so they cannot go with {self.weights}"
+            )
         fitted = {"--calibration": self.calibration, "--lora-drop": self.lora_drop}
+        budgets = {"--bits": self.bits, "--size": self.size, "--fit-scales": self.fit_scales}
         drafting = {"--trim-vocab": self.trim_vocab, "--fit-draft": self.fit_draft}
-        for flag, value in (fitted | drafting).items():
+        for flag, value in (fitted | drafting | budgets).items():
             if value and self.effort == "none":
                 raise UsageError(f"{flag} needs calibration, so it cannot go with --effort none")
         if self.tables_from_calibration and self.calibration is None:
@@ -129,6 +162,10 @@ class Recipe:
     def answered_tokens(self) -> int:
         """The fewest that calibration must answer, however slow the device."""
         return max(self.calibration_tokens, _ADAPTER_TOKENS if self.lora_drop else 0)
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.bits or self.size)
 
     @property
     def precision(self) -> Precision:

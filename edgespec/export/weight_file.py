@@ -20,14 +20,14 @@ from edgespec.bundle.layout import (
     tables,
     tensor_shapes,
 )
-from edgespec.bundle.manifest import Precision, StoredModel, Tensor
+from edgespec.bundle.manifest import GGUF_UNITS, Precision, StoredModel, Tensor
 from edgespec.bundle.reading import StoredRows, Tensors
 from edgespec.device import default_threads
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.quant import grid
 
 Progress = Callable[[int, int], None]  # bytes written, bytes in all
-# (tensor name, which of its rows, those rows, int4 or int8). Slabs come in order.
+# (tensor name, which of its rows, those rows, their grid). Slabs come in order.
 Quantizer = Callable[[str, slice, NDArray[np.float32], Precision], grid.Quantized]
 
 SLAB_WEIGHTS = 1 << 22
@@ -84,7 +84,7 @@ def place_tensors(
     if unknown := precisions.keys() - chosen.keys():
         raise UsageError(f"{source.name} has no matrix named {min(unknown)}")
     chosen |= {**precisions, **dict.fromkeys(filter(is_delicate, chosen), "f16")}
-    if unfit := set(chosen.values()).difference(MATRIX_PRECISIONS, ["mxfp4"]):
+    if unfit := set(chosen.values()).difference(MATRIX_PRECISIONS, GGUF_UNITS):
         raise UsageError(f"weights can be {', '.join(MATRIX_PRECISIONS)}, not {min(unfit)}")
     return place_in_order(shapes, chosen)
 
@@ -161,9 +161,8 @@ def encoding(
 
     def encoded(name: str, rows: slice) -> StoredRows:
         weights, precision = read(name, rows), tensors[name].precision
-        if precision in grid.LEVELS:
-            quantized = quantize(name, rows, weights, precision)
-            return quantized.codes, quantized.scales
+        if precision in grid.GRIDS:
+            return quantize(name, rows, weights, precision).stored
         if precision == "f32":
             return weights, None
         largest = max(weights.max(), -weights.min())
@@ -189,7 +188,7 @@ def rounded_as_read(
 
 def _place(precision: Precision, shape: Shape, offset: int) -> Tensor:
     tensor = Tensor(precision, shape, offset)
-    if precision in grid.LEVELS:
+    if precision in grid.ZERO_POINTS:
         return dataclasses.replace(tensor, scales_offset=_end(tensor))
     return tensor
 

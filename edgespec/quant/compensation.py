@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.bundle.manifest import BLOCK
+from edgespec.bundle.manifest import BLOCK, Precision
 from edgespec.quant import grid
-from edgespec.quant.search import Floats, best_scales
+from edgespec.quant.search import Floats, Scales
 
 _DAMPING = 0.1  # of each input's own mean square: a few thousand tokens would otherwise overfit
 _SPAN = 8 * BLOCK  # inputs whose errors are passed on in one large product
@@ -41,30 +41,30 @@ def feedback_of(second_moments: Floats) -> Feedback:
     )
 
 
-def quantize_compensated(weights: Floats, feedback: Feedback, scaling: Floats) -> grid.Quantized:
-    """`weights * scaling`, [rows, columns], to int4, for inputs that are divided by `scaling`."""
+def quantize_compensated(
+    weights: Floats, feedback: Feedback, scaling: Floats, precision: Precision = "int4"
+) -> grid.Quantized:
+    """`weights * scaling`, [rows, columns], for inputs that are divided by `scaling`."""
+    scales, snap = Scales(weights * scaling, precision), grid.GRIDS[precision].snap
     order, carry, scaling = feedback.order, feedback.carry, scaling[feedback.order]
     # [columns, rows]. A row holds its input's weights until they are rounded, then their errors.
     work = np.ascontiguousarray(weights.T[order])
     levels = np.empty(work.shape, np.int8)
-    scales = np.empty((len(work) // BLOCK, work.shape[1]), np.float16)
     for span in range(0, len(work), _SPAN):
         wanted = work[span : span + _SPAN] + carry[span : span + _SPAN, :span] @ work[:span]
         for first in range(span, span + len(wanted), BLOCK):
             inputs = slice(first, first + BLOCK)
             block = wanted[first - span :][:BLOCK] + carry[inputs, span:first] @ work[span:first]
             factors = scaling[inputs]
-            found = best_scales(
-                block * factors[:, None], feedback.importance[order[inputs]] / factors**2
-            )
-            scales[order[first] // BLOCK] = found
-            steps = found.astype(np.float32)
-            inverses = np.divide(1, steps, out=np.zeros_like(steps), where=steps != 0)
+            importance = feedback.importance[order[inputs]] / factors**2
+            index = int(order[first]) // BLOCK
+            steps = scales.choose(slice(None), index, block * factors[:, None], importance)
+            inverses = grid.inverses(steps)
             for i, factor in enumerate(factors, first):
                 value = (
                     block[i - first] + np.einsum("i,ir->r", carry[i, first:i], work[first:i])
                 ) * factor
-                level = np.rint(value * inverses).clip(*grid.LEVELS["int4"])
+                level = snap(value * inverses)
                 levels[order[i]] = level
                 work[i] -= level * (steps / factor)
-    return grid.pack(levels.T, np.ascontiguousarray(scales.T), "int4")
+    return scales.with_levels(levels.T)

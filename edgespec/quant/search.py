@@ -1,25 +1,26 @@
-"""Chooses each block's 4-bit scale by the error that it causes, weighted by input importance."""
+"""Chooses each block's scale by the error that it causes, weighted by input importance."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.bundle.manifest import BLOCK
+from edgespec.bundle.manifest import BLOCK, GGUF_UNITS, Precision
 from edgespec.quant import grid
 
 Floats = NDArray[np.float32]
 
-# The level on which a block's extreme may land. Past -8 it is clipped; 7 uses the shorter side.
-_EXTREME_LEVELS = (-8.0, -7.0, -7.35, -7.7, -8.3, -8.6, -9.0, -9.5, 7.0, 7.4)
 _SCALING_POWERS = (0.0, 0.1, 0.2, 0.3, 0.4)
 _SAMPLED_ROWS = 256
 _SLAB_ROWS = 2048  # a block of these stays in the L2 cache
 _MOST_THREADS = 4  # more would only queue for the interpreter's lock
 _LARGEST_SCALE = float(np.finfo(np.float16).max)
+_LEAST_SCALE = float(np.finfo(np.float16).smallest_subnormal)
 
 
-def best_scales(block: Floats, importance: Floats) -> NDArray[np.float16]:
+def best_scales(
+    block: Floats, importance: Floats, precision: Precision = "int4"
+) -> NDArray[np.float16]:
     """[BLOCK, rows] and [BLOCK] -> [rows]. Each trial rounds, then refits by least squares."""
     highest, lowest = block.max(axis=0), block.min(axis=0)
     extremes = np.where(highest > -lowest, highest, lowest)
@@ -27,9 +28,8 @@ def best_scales(block: Floats, importance: Floats) -> NDArray[np.float16]:
     weights = (importance / max(float(importance.max()), 1e-30) + 1e-6).astype(np.float32)[:, None]
     levels, weighted = np.empty_like(unit), np.empty_like(unit)
     best_fit, best = np.zeros_like(extremes), np.zeros_like(extremes)
-    for extreme_level in _EXTREME_LEVELS:
-        np.rint(np.multiply(unit, extreme_level, out=levels), out=levels)
-        np.clip(levels, *grid.LEVELS["int4"], out=levels)
+    for extreme_level in grid.GRIDS[precision].extremes:
+        grid.GRIDS[precision].snap(np.multiply(unit, extreme_level, out=levels))
         np.multiply(levels, weights, out=weighted)
         along = np.einsum("ir,ir->r", weighted, unit)
         scale = along / (np.einsum("ir,ir->r", weighted, levels) + 1e-20)
@@ -40,23 +40,64 @@ def best_scales(block: Floats, importance: Floats) -> NDArray[np.float16]:
     return scales.astype(np.float16)
 
 
-def quantize_weighted(weights: Floats, importance: Floats, threads: int = 1) -> grid.Quantized:
-    """[rows, columns] to int4. `importance` is each input's mean square."""
+class Scales:
+    """Those of one matrix, chosen a block of inputs at a time, in any order."""
+
+    def __init__(self, weights: Floats, precision: Precision) -> None:
+        self._precision, self._grid = precision, grid.GRIDS[precision]
+        rows, columns = weights.shape
+        self._scales = np.empty((rows, columns // BLOCK), np.float16)
+        self._factors = None
+        if most := self._grid.most_factor:
+            units = weights.reshape(rows, -1, GGUF_UNITS[precision][0])
+            largest = np.maximum(units.max(axis=2), -units.min(axis=2))
+            steps = largest / (most * self._grid.levels[-1])
+            # Many are subnormal, and rounding one down would clip its unit's largest weights.
+            steps = np.ceil(steps / _LEAST_SCALE) * _LEAST_SCALE
+            self._scales = steps.clip(max=_LARGEST_SCALE).astype(np.float16)
+            self._factors = np.empty((rows, columns // BLOCK), np.int8)
+
+    def choose(self, rows: slice, index: int, block: Floats, importance: Floats) -> Floats:
+        """For these rows' block of that index, as `best_scales` takes it."""
+        found = best_scales(block, importance, self._precision)
+        if self._factors is None:
+            self._scales[rows, index] = found
+            return found.astype(np.float32)
+        unit = self._scales[rows, index * BLOCK // GGUF_UNITS[self._precision][0]]
+        most = self._grid.most_factor
+        lower = np.floor(found * grid.inverses(unit)).clip(-most - 1, most - 1)
+
+        def error(steps: Floats) -> Floats:
+            missed = self._grid.snap(block * grid.inverses(steps)) * steps - block
+            total: Floats = np.einsum("i,ir,ir->r", importance, missed, missed)
+            return total
+
+        factors: Floats = lower + (error((lower + 1) * unit) < error(lower * unit))
+        self._factors[rows, index] = factors
+        return factors * unit
+
+    def with_levels(self, levels: NDArray[np.int8]) -> grid.Quantized:
+        return grid.pack(levels, self._scales, self._precision, self._factors)
+
+
+def quantize_weighted(
+    weights: Floats, importance: Floats, threads: int = 1, precision: Precision = "int4"
+) -> grid.Quantized:
+    """[rows, columns]. `importance` is each input's mean square."""
     rows, columns = weights.shape
-    scales = np.empty((rows, columns // BLOCK), np.float16)
-    levels = np.empty((rows, columns), np.int8)
+    scales, levels = Scales(weights, precision), np.empty((rows, columns), np.int8)
 
     def round_blocks(index: int) -> None:
         inputs = slice(index * BLOCK, (index + 1) * BLOCK)
         for first in range(0, rows, _SLAB_ROWS):
             slab = slice(first, first + _SLAB_ROWS)
             block = weights[slab, inputs].copy().T.copy()
-            scales[slab, index] = found = best_scales(block, importance[inputs])
-            levels[slab, inputs] = grid.nearest_levels(block, found, "int4").T
+            steps = scales.choose(slab, index, block, importance[inputs])
+            levels[slab, inputs] = grid.nearest_levels(block, steps, precision).T
 
     with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
         list(pool.map(round_blocks, range(columns // BLOCK)))
-    return grid.pack(levels, scales, "int4")
+    return scales.with_levels(levels)
 
 
 def channel_scales(weights: Floats, importance: Floats) -> Floats:

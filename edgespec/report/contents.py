@@ -31,6 +31,7 @@ class ModelContents:
     onnx_kv_bits: int  # on the CPU provider that is installed; other providers use 32
     kv_bytes_a_token: dict[str, int]  # by backend: what one more token adds, windows aside
     graphs: dict[str, str]
+    why_no_graph: str | None
     licences: list[str]
 
 
@@ -115,6 +116,7 @@ def _model_contents(bundle: Bundle, model: StoredModel, role: str) -> ModelConte
         onnx_kv_bits=_onnx_kv_bits(bundle, model),
         kv_bytes_a_token=_kv_bytes_a_token(bundle, model),
         graphs=model.graphs,
+        why_no_graph=model.why_no_graph(),
         licences=[name for name in bundle.manifest.files if name.startswith(f"licences/{role}/")],
     )
 

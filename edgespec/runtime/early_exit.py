@@ -142,6 +142,10 @@ class Depths:
         share = 1 - 1 / setting.period if isinstance(setting, LoRADrop) else 1
         return self._total / (self._total - max(self._savings(setting, share)))
 
+    def within_reach(self, setting: EarlyExitSetting) -> EarlyExitSetting:
+        """Very few layers make the reach short."""
+        return dataclasses.replace(setting, speedup=min(setting.speedup or 1, self.reach(setting)))
+
     def speedup(self, steps: Steps) -> float:
         """What the bytes of these rows predict, if each has a pass of its own."""
         read = len(steps) * self._total - ((steps >= Step.SKIP) @ np.array(self._sizes)).sum()

@@ -18,13 +18,13 @@ from edgespec.bundle.reading import open_bundle
 from edgespec.export.calibrate import calibration
 from edgespec.export.calibrate.answers import Sample
 from edgespec.export.draft import fitting
-from edgespec.export.draft.lessons import Lessons
 from edgespec.export.draft.respelling import Respelling
 from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import round_model
 from edgespec.export.pipeline import export_bundle
 from edgespec.export.recipe import Recipe
 from edgespec.export.training import loop
+from edgespec.export.training.lessons import Lessons
 from edgespec.export.training.student import Student
 from edgespec.names import drafts
 from edgespec.runtime.sequence import CachedSequence

@@ -29,6 +29,11 @@ class Sample:
     top: list[list[int]] = field(default_factory=list)
     logprobs: list[list[float]] = field(default_factory=list)
 
+    def as_answer(self) -> "Sample":
+        """Text that was only read has no prompt, so its opening stands in for one."""
+        start = max(len(self.tokens) // 4, 1) if self.is_text else self.start
+        return Sample(self.tokens[:-1], start)
+
 
 def encode_prompts(
     codec: TextCodec, prompts: Sequence[Prompt], context: int, first_number: int = 0

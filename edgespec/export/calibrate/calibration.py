@@ -5,7 +5,8 @@ import json
 import math
 import time
 import zlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,12 @@ class Calibration:
     @property
     def answered(self) -> list[Sample]:
         return [sample for sample in self.samples if sample.top]
+
+    def without(self, answers: Sequence[Sample]) -> "Calibration":
+        """All but the samples that `as_answer` made these from."""
+        gone = {tuple(each.tokens) for each in answers}
+        kept = [each for each in self.samples if tuple(each.as_answer().tokens) not in gone]
+        return replace(self, samples=kept)
 
     def sequences(self, tokens: int) -> list[list[int]]:
         return excerpts(self.answered, tokens)

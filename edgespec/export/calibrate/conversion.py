@@ -12,7 +12,6 @@ from edgespec.backends.top import log_softmax
 from edgespec.bundle.layout import head_name, is_routed
 from edgespec.bundle.manifest import Bundle, Precision
 from edgespec.export.calibrate import float_model
-from edgespec.export.calibrate.float_model.operators import normalized
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.runtime.sequence import CachedSequence
 from edgespec.sources import Bundled
@@ -64,10 +63,8 @@ def describe_conversion(
 
 def float_logits(source: Checkpoint, sequences: Sequence[Sequence[int]]) -> Logits:
     """Of the source's own values, in float32: one sequence's rows after another's."""
-    a, model = source.architecture, float_model.FloatModel(source, sequences)
-    for index in range(len(a.layers)):
-        model.advance(index, model.read_layer(index))
-    final, head = normalized(a, model.stream) * source.read("norm"), head_name(source.tensor_names)
+    a, head = source.architecture, head_name(source.tensor_names)
+    final = float_model.final_states(source, sequences)
     slabs = (slice(first, first + _HEAD_SLAB) for first in range(0, a.vocabulary, _HEAD_SLAB))
     wanted = np.hstack([final @ source.read(head, slab).T for slab in slabs])
     if a.logit_softcap:

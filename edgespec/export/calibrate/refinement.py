@@ -1,6 +1,6 @@
-"""Calibrated 4-bit rounding of one layer, or of the head, from the inputs that it really gets."""
+"""Calibrated rounding of one layer, or of the head, from the inputs that it really gets."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from edgespec.bundle.architecture import Architecture
 from edgespec.bundle.layout import head_name
+from edgespec.bundle.manifest import Precision
 from edgespec.export.calibrate import float_model
 from edgespec.export.calibrate.float_model import INPUTS, relative_error
 from edgespec.export.calibrate.float_model.attention import run_attention
@@ -45,10 +46,12 @@ def round_layer(
     kept: Collection[str],
     exact: Collection[str],
     threads: int,
+    precisions: Mapping[str, Precision],
 ) -> Arrays:
     """Whole matrices of second moments allow error compensation; their diagonals, only scales.
 
     The `kept` matrices need no rounding here, and the `exact` among them may not be rescaled.
+    Those with no precision get int4.
     """
     arrays = Arrays()
     if (squares := moments.pop("experts", None)) is not None:  # rounded as they are written
@@ -69,21 +72,26 @@ def round_layer(
         if undone_in and not any(part in exact for part in (undone_in, *matrices, *beside)):
             scaling = channel_scales(weights, importance)
             arrays[f"{undone_in}.rows"] = 1 / scaling
-        if feedback:
-            quantized = quantize_compensated(weights, feedback, scaling)
-        else:
-            quantized = quantize_weighted(weights * scaling, importance / scaling**2, threads)
-        arrays |= {f"{matrix}.columns": scaling for matrix in beside}
-        first = 0
-        for matrix in matrices:
-            rows = slice(first, first := first + len(tensors[matrix]))
-            arrays[f"{matrix}.columns"] = scaling
-            arrays[f"{matrix}.codes"] = quantized.codes[rows]
-            arrays[f"{matrix}.scales"] = quantized.scales[rows]
+        arrays |= {f"{matrix}.columns": scaling for matrix in (*beside, *matrices)}
+        ends = np.cumsum([len(tensors[matrix]) for matrix in matrices])
+        parts = dict(zip(matrices, np.split(weights, ends[:-1]), strict=True))
+        for precision in {precisions.get(matrix, "int4") for matrix in matrices} - {"int8"}:
+            alike = [matrix for matrix in matrices if precisions.get(matrix, "int4") == precision]
+            joined = weights if alike == matrices else np.concatenate([parts[m] for m in alike])
+            if feedback:
+                quantized = quantize_compensated(joined, feedback, scaling, precision)
+            else:
+                scaled = joined * scaling, importance / scaling**2
+                quantized = quantize_weighted(*scaled, threads, precision)
+            first = 0
+            for matrix in alike:
+                rows = slice(first, first := first + len(tensors[matrix]))
+                arrays[f"{matrix}.codes"] = quantized.codes[rows]
+                arrays[f"{matrix}.scales"] = quantized.scales[rows]
     return arrays
 
 
-def round_head(source: WeightSource, stream: Floats) -> Arrays:
+def round_head(source: WeightSource, stream: Floats, precision: Precision) -> Arrays:
     """Always compensated: the head's errors reach the logits undiluted.
 
     A tied head is also looked up, so its columns cannot be rescaled.
@@ -97,7 +105,9 @@ def round_head(source: WeightSource, stream: Floats) -> Arrays:
     if not (is_tied or source.architecture.has_published_head):
         scaling = channel_scales(source.read(head, slice(0, _HEAD_SLAB)), feedback.importance)
     slabs = [
-        quantize_compensated(source.read(head, slice(first, first + _HEAD_SLAB)), feedback, scaling)
+        quantize_compensated(
+            source.read(head, slice(first, first + _HEAD_SLAB)), feedback, scaling, precision
+        )
         for first in range(0, source.architecture.vocabulary, _HEAD_SLAB)
     ]
     return {

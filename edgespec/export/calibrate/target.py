@@ -1,13 +1,12 @@
 """Writes the target with calibrated weights, and chooses where more bits go."""
 
 import dataclasses
-import math
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from edgespec.bundle.layout import Shape, head_name, tensor_shapes, with_cache
+from edgespec.bundle.layout import head_name, tensor_shapes, with_cache
 from edgespec.bundle.manifest import Precision, StoredModel
+from edgespec.export.calibrate.budget import Budget, most_repaying
 from edgespec.export.calibrate.calibration import Calibration
 from edgespec.export.calibrate.conversion import kept_precisions
 from edgespec.export.calibrate.weights import CalibratedWeights
@@ -19,9 +18,7 @@ from edgespec.progress import Progress, by_bytes
 from edgespec.quant.cache import allocate_bits
 from edgespec.quant.search import Floats
 
-# Bits a weight, scales included. `best` may spend what llama.cpp's Q4_K_M does.
-_LAYER_BUDGET, _HEAD_BUDGET = 4.82, 6.56
-_INT4, _INT8 = 4.5, 8.5
+_TRIAL_TOKENS = 768
 # A layer whose output 8 bits would change more keeps 16. It is the squared error, relative.
 _MOST_CACHE_HARM = 1e-3
 
@@ -39,24 +36,37 @@ def refine_target(
     model, peaks = rounded, None
     if recipe.calibrates:
         kept, head = kept_precisions(checkpoint, recipe.weights), head_name(checkpoint.tensor_names)
+        precisions = widened_when_calibrated(checkpoint.tensor_names)
+        widens = recipe.effort == "best" and not recipe.has_budget
+        if recipe.has_budget:
+            kept = (budget := Budget(checkpoint, recipe)).kept
+            trial = work.with_name(f"{work.name}-trial")
+            precisions = _spent(checkpoint, budget, calibration, trial, progress)
+        elif widens:
+            precisions[head] = "int8"
         rounds = recipe.precision == "int4"
-        rounds_head = rounds and recipe.effort == "quick" and head not in kept
-        settled = kept if rounds else checkpoint.tensor_names
-        weights = CalibratedWeights(checkpoint, work, rounds_head=rounds_head, kept=settled)
+        weights = CalibratedWeights(
+            checkpoint,
+            work,
+            rounds_head=rounds and head not in kept,
+            kept=kept if rounds else checkpoint.tensor_names,
+            precisions=precisions,
+        )
         weights.calibrate(
             calibration.sequences(recipe.calibration_tokens),
             partial(progress, "Calibrating the target"),
             compensate=recipe.effort == "best",
             measure=True,
+            weigh=widens,
         )
         harms, architecture = weights.harms(), checkpoint.architecture
         if rounds:
-            precisions = widened_when_calibrated(checkpoint.tensor_names)
-            if recipe.effort == "best":
-                precisions[head] = "int8"
-                precisions |= most_repaying(harms, tensor_shapes(architecture))
+            if widens:
+                precisions = precisions | most_repaying(harms, tensor_shapes(architecture))
             report = by_bytes(progress, "Writing the target")
             tensors = round_model(weights, "target", "int4", weights.quantize, precisions | kept)
+            for graph in rounded.graphs.values():  # these weights may have none
+                (folder / graph).unlink()
             model = write_model(tensors, folder, report)
         peaks = weights.cache_peaks() if recipe.packs_cache else None
         cached, layers = list(architecture.cached), range(len(architecture.layers))
@@ -78,14 +88,12 @@ def refine_target(
     return with_cache(model, recipe.kv) if recipe.kv else model, peaks
 
 
-def most_repaying(harms: Mapping[str, float], shapes: Mapping[str, Shape]) -> dict[str, Precision]:
-    """8 bits for the matrices with the most harm a weight, as far as the budget goes."""
-    sizes = {name: math.prod(shapes[name]) for name in harms if name in shapes}
-    bits = (_LAYER_BUDGET - _INT4) * sum(sizes.values())
-    bits -= (_INT8 - _HEAD_BUDGET) * math.prod(shapes["embedding"])
-    budget = bits / (_INT8 - _INT4)
-    chosen: dict[str, Precision] = {}
-    for name in sorted(sizes, key=lambda name: -harms[name] / sizes[name]):
-        if sizes[name] <= budget:
-            chosen[name], budget = "int8", budget - sizes[name]
-    return chosen
+def _spent(
+    checkpoint: Checkpoint, budget: Budget, calibration: Calibration, work: Path, progress: Progress
+) -> dict[str, Precision]:
+    """A first rounding, on little text, shows what each matrix loses."""
+    trial = CalibratedWeights(checkpoint, work, rounds_head=False, kept=budget.kept)
+    report = partial(progress, "Weighing the matrices")
+    sequences = calibration.sequences(_TRIAL_TOKENS)
+    trial.calibrate(sequences, report, compensate=False, measure=False, weigh=True)
+    return budget.spend(trial.harms())

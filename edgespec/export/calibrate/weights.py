@@ -1,6 +1,6 @@
 """Calibrates a model's weights a layer at a time, saving each, so that the job can resume."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle.layout import MTP, TRIMMED_HEAD, head_name, part_of
-from edgespec.bundle.manifest import Precision
+from edgespec.bundle.manifest import GGUF_UNITS, Precision
 from edgespec.device import default_threads
 from edgespec.errors import EdgespecError
 from edgespec.export.calibrate import float_model, refinement
@@ -21,7 +21,7 @@ from edgespec.quant.search import Floats, quantize_weighted
 
 
 class CalibratedWeights:
-    """The source with its channels rescaled, which computes the same, and its 4-bit rounding."""
+    """The source with its channels rescaled, which computes the same, and its rounding."""
 
     def __init__(
         self,
@@ -30,9 +30,13 @@ class CalibratedWeights:
         *,
         rounds_head: bool = True,
         kept: Collection[str] = (),
+        precisions: Mapping[str, Precision] | None = None,
     ) -> None:
-        """The matrices in `kept` are not calibrated: a quantised source has settled them."""
-        self._kept = kept
+        """The matrices in `kept` are not calibrated: a quantised source has settled them.
+
+        `precisions` has those that are to get another than int4.
+        """
+        self._kept, self._precisions = kept, precisions or {}
         self.name, self.architecture = source.name, source.architecture
         self.tensor_names = source.tensor_names
         self._rounds_head = rounds_head
@@ -47,8 +51,12 @@ class CalibratedWeights:
         *,
         compensate: bool,
         measure: bool,
+        weigh: bool = False,
     ) -> None:
-        """Does whatever the work folder does not hold yet. `measure` makes `harms` available."""
+        """Does whatever the work folder does not hold yet.
+
+        `measure` gives `harms` those of the cache, and `weigh` those of the matrices.
+        """
         layers = len(self.architecture.layers)
         steps = [*(f"layers.{index}" for index in range(layers)), "head"]
         missing = [i for i, step in enumerate(steps) if load_arrays(self._path(step)) is None]
@@ -80,17 +88,21 @@ class CalibratedWeights:
                     raise EdgespecError(f"{self.name}: the activations of layer {index} overflow")
             kept = [part for part in tensors if f"layers.{index}.{part}" in self._kept]
             exact = [p for p in kept if self._source.read_exactly(f"layers.{index}.{p}", slice(1))]
-            arrays = refinement.round_layer(tensors, moments, kept, exact, default_threads())
+            grids = {p: self._precisions.get(f"layers.{index}.{p}", "int4") for p in tensors}
+            arrays = refinement.round_layer(tensors, moments, kept, exact, default_threads(), grids)
             arrays["cache.peaks"] = cache.peaks if cache else np.empty(0, np.float32)
             if measure and cache:
                 arrays |= refinement.cache_harms(*layer, cache.peaks)
-            if measure and compensate:
+            if weigh:
                 arrays |= refinement.matrix_harms(*layer, arrays)
             self._save(f"stream.{index + 1}", model.carried)
             self._save(f"layers.{index}", arrays)
             self._path(f"stream.{index}").unlink(missing_ok=True)
-        head = refinement.round_head(self._source, model.stream) if self._rounds_head else {}
-        self._save("head", head)
+        precision = self._precisions.get(head_name(self.tensor_names), "int4")
+        rounds = self._rounds_head and precision != "int8"
+        self._save(
+            "head", refinement.round_head(self._source, model.stream, precision) if rounds else {}
+        )
         progress(1)
 
     def harms(self) -> dict[str, float]:
@@ -123,15 +135,16 @@ class CalibratedWeights:
     def quantize(self, name: str, rows: slice, weights: Floats, precision: Precision) -> Quantized:
         if name in self._kept:
             return self._source.round(name, rows, weights, precision)
-        if precision != "int4":
+        if precision == "int8":
             return round_to_nearest(name, rows, weights, precision)
         is_head = name in (TRIMMED_HEAD, head_name(self.tensor_names))
         saved, part = self._arrays_of(name), "head" if is_head else part_of(name)
         if f"{part}.codes" not in saved:
             importance = saved.get(f"{part}.importance", np.ones(weights.shape[1], np.float32))
-            return quantize_weighted(weights, importance, default_threads())
+            return quantize_weighted(weights, importance, default_threads(), precision)
         chosen = list(self.trimmed_ids[rows]) if name == TRIMMED_HEAD else rows
-        return Quantized(saved[f"{part}.codes"][chosen], saved[f"{part}.scales"][chosen])
+        codes, scales = saved[f"{part}.codes"][chosen], saved[f"{part}.scales"][chosen]
+        return Quantized(codes, scales, precision if precision in GGUF_UNITS else None)
 
     def _arrays_of(self, name: str) -> Arrays:
         if name.startswith(MTP):

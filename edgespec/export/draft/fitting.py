@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from edgespec.export.calibrate.answers import Sample
-from edgespec.export.draft.lessons import Lessons
 from edgespec.export.draft.respelling import Respelling
 from edgespec.export.hf.checkpoint import Checkpoint
+from edgespec.export.training.lessons import Lessons
 from edgespec.export.training.loop import train
 from edgespec.export.training.student import Student
 from edgespec.progress import Progress

@@ -82,7 +82,7 @@ class DraftWriter:
     ) -> tuple[CalibratedWeights, tuple[tuple[float, float], ...]]:
         """Rounding can undo a small gain, so both drafts are compared as they would be stored."""
         from edgespec.export.draft.fitting import fit_draft
-        from edgespec.export.draft.lessons import Lessons
+        from edgespec.export.training.lessons import Lessons
 
         minutes, target = self.recipe.fit_draft or 0, write_manifest(self.folder, self.manifest)
         with contextlib.closing(Lessons(target, calibration, work / "lessons")) as lessons:

@@ -14,18 +14,22 @@ from edgespec.backends.choice import Hardware
 from edgespec.backends.contract import Backend
 from edgespec.bundle.layout import adapter_shapes
 from edgespec.bundle.manifest import BLOCK, Adapters, Bundle, EarlyExit, StoredModel
+from edgespec.bundle.reading import tensors_of
 from edgespec.bundle.traffic import adapter_bytes, pass_bytes, sublayer_bytes
 from edgespec.errors import EdgespecError
 from edgespec.export.calibrate.answers import Sample, encode_prompts, write_answers
+from edgespec.export.calibrate.calibration import Calibration
 from edgespec.export.early_exit.fitting import Fitted, fit_adapters
 from edgespec.export.early_exit.losses import measure_losses
 from edgespec.export.early_exit.probe import Probe
 from edgespec.export.early_exit.search import Trials, search_order
 from edgespec.export.recipe import Recipe
 from edgespec.export.resuming import load_arrays, save_arrays
+from edgespec.export.training.lessons import Lessons
 from edgespec.export.weight_file import encoding, place_in_order, round_to_nearest, write_weights
 from edgespec.progress import Progress
 from edgespec.prompts import builtin_prompts
+from edgespec.quant.search import Floats
 from edgespec.runtime.early_exit import (
     DEFAULT_SPEEDUP,
     Depths,
@@ -55,12 +59,12 @@ _THOROUGH = _Budget((8, 96), (1, *[3] * 19), (10, 128))
 
 
 def prepare_early_exit(
-    bundle: Bundle, recipe: Recipe, samples: Sequence[Sample], work: Path, progress: Progress
+    bundle: Bundle, recipe: Recipe, text: Calibration, work: Path, progress: Progress
 ) -> EarlyExit | None:
     """Writes the adapters' file, if the recipe asks for them."""
     target = bundle.manifest.target
     budget = _THOROUGH if recipe.lora_drop or recipe.effort == "best" else _QUICK
-    samples = [s for s in map(_with_answer, samples) if len(s.tokens) > s.start]
+    samples = [s for s in map(Sample.as_answer, text.answered) if len(s.tokens) > s.start]
     if not samples:
         if recipe.lora_drop:
             raise EdgespecError(f"cannot fit adapters: {target.source} ended every answer at once")
@@ -85,10 +89,18 @@ def prepare_early_exit(
             probe = Probe(backend, target.architecture, _cut(brief[:count], tokens))
             order = _search(target, probe, candidates, fitted, budget.rivals, progress)
             save_arrays(work / "order.npz", {"order": order})
-    found = EarlyExit(tuple(order), (), _write_adapters(bundle, order, fitted) if fitted else None)
-    bundle = Bundle(bundle.folder, dataclasses.replace(bundle.manifest, early_exit=found))
     count, tokens = budget.losses
-    held_out = (samples[1::_SPLIT] or samples)[:count]
+    held_out, adapters = (samples[1::_SPLIT] or samples)[:count], None
+    if fitted:
+        arrays = {f"adapters.{s}.{p}": x for s in order for p, x in fitted[s].tensors.items()}
+        adapters = _write_adapters(bundle, order, arrays)
+        if minutes := recipe.fit_adapters:
+            taught = text.without(held_out)
+            adapters = _distilled(
+                bundle, order, arrays, taught, minutes, work / "adapters", progress
+            )
+    found = EarlyExit(tuple(order), (), adapters)
+    bundle = Bundle(bundle.folder, dataclasses.replace(bundle.manifest, early_exit=found))
     with _opened(bundle) as backend:
         return _with_losses(backend, target, found, held_out, tokens, progress)
 
@@ -106,7 +118,7 @@ def search_loaded_model(
         progress("Answering a few prompts", written / (tokens + 1))
         return written > tokens
 
-    answered = map(_with_answer, write_answers(backend, samples, (), expired))
+    answered = map(Sample.as_answer, write_answers(backend, samples, (), expired))
     if not (answers := [sample for sample in answered if len(sample.tokens) > sample.start]):
         raise EdgespecError(f"a context of {backend.context} is too short to search for early exit")
     probe = Probe(backend, target.architecture, _cut(answers[:searched], searched_tokens))
@@ -167,9 +179,32 @@ def _placed(target: StoredModel, order: Sequence[int]) -> Adapters:
     return Adapters(_rank(target), _ADAPTERS_NAME, tensors)
 
 
-def _write_adapters(bundle: Bundle, order: Sequence[int], fitted: Mapping[int, Fitted]) -> Adapters:
+def _distilled(
+    bundle: Bundle,
+    order: Sequence[int],
+    arrays: Mapping[str, Floats],
+    text: Calibration,
+    minutes: float,
+    work: Path,
+    progress: Progress,
+) -> Adapters:
+    from edgespec.export.training.adapters import distil_adapters
+
     target = bundle.manifest.target
-    arrays = {f"adapters.{s}.{part}": x for s in order for part, x in fitted[s].tensors.items()}
+    depths = Depths(target, EarlyExit(tuple(order), (), _placed(target, order)))
+    with (
+        _opened(bundle) as teacher,
+        contextlib.closing(Lessons(bundle, text, work.with_name("adapter-lessons"))) as lessons,
+    ):
+        arrays, curve = distil_adapters(
+            tensors_of(bundle, target), teacher, depths, arrays, lessons, minutes, work, progress
+        )
+    points = tuple((round(seconds / 60, 2), round(score, 4)) for seconds, score in curve)
+    return dataclasses.replace(_write_adapters(bundle, order, arrays), fitting=points)
+
+
+def _write_adapters(bundle: Bundle, order: Sequence[int], arrays: Mapping[str, Floats]) -> Adapters:
+    target = bundle.manifest.target
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise EdgespecError(f"cannot fit adapters: {target.source} gives infinite activations")
     adapters = _placed(target, order)
@@ -180,23 +215,15 @@ def _write_adapters(bundle: Bundle, order: Sequence[int], fitted: Mapping[int, F
 
 
 def _settings(depths: Depths, horizon: int) -> list[EarlyExitSetting]:
-    """Each is cut to the model's reach, which very few layers make short."""
     settings: list[EarlyExitSetting] = [SkipDecode(speedup, horizon) for speedup in _SPEEDUPS]
     settings.append(SkipDecode(horizon=horizon, order="paper"))
     if depths.found and depths.found.adapters:
         settings += [LoRADrop(speedup=speedup) for speedup in _SPEEDUPS[:-1]]
-    cut = (dataclasses.replace(s, speedup=min(s.speedup or 1, depths.reach(s))) for s in settings)
-    return list(dict.fromkeys(cut))
+    return list(dict.fromkeys(map(depths.within_reach, settings)))
 
 
 def _rank(target: StoredModel) -> int:
     return max(round(_RANK_SHARE * target.architecture.hidden / BLOCK), 1) * BLOCK
-
-
-def _with_answer(sample: Sample) -> Sample:
-    """Text that was only read has no prompt, so its opening stands in for one."""
-    start = max(len(sample.tokens) // 4, 1) if sample.is_text else sample.start
-    return Sample(sample.tokens[:-1], start)
 
 
 def _cut(samples: Sequence[Sample], tokens: int) -> list[Sample]:

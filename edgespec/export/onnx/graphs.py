@@ -21,7 +21,7 @@ def write_graphs(
     fixed_kinds: Sequence[str] = (),
 ) -> StoredModel:
     """Returns the model with its graphs listed."""
-    if model.architecture.why_no_graph():
+    if model.why_no_graph():
         return model
     from edgespec.export.onnx import chain  # these are slow to import
     from edgespec.export.onnx.decoder import Decoder

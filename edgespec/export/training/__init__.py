@@ -1,1 +1,1 @@
-"""Training with torch, which is an extra. Nothing imports this unless a flag asks for it."""
+"""Training with torch, which is an extra. It is imported only when a stage needs it."""

@@ -30,7 +30,7 @@ from edgespec.quant.grid import Quantized
 
 __all__ = ["GgufUnsupported", "check_writable", "write_gguf", "write_stored", "write_trimmed"]
 
-_TYPES = {"int4": "Q4_0", "int8": "Q8_0", "f16": "F16", "f32": "F32", "mxfp4": "MXFP4"}
+_TYPES = {"int4": "Q4_0", "int8": "Q8_0"}  # the others have its names
 _NO_TOKENIZER = {"tokenizer.ggml.model": "none"}
 _OURS = {keys.FORMAT: keys.VERSION, keys.SEAL: BLANK_SEAL}
 
@@ -53,7 +53,7 @@ class _Slabs:
 
     @property
     def type(self) -> gguf.GGMLQuantizationType:
-        return gguf.GGMLQuantizationType[_TYPES[self.precision]]
+        return gguf.GGMLQuantizationType[_TYPES.get(self.precision, self.precision.upper())]
 
     @property
     def nbytes(self) -> int:
@@ -148,9 +148,8 @@ def _write(
     if settings.kind == "gpt-oss":  # which llama.cpp never ties
         tensors = {"head": tensors["embedding"], **tensors}
     writer = gguf.GGUFWriter(None, claimed_kind or settings.kind)
-    writer.add_file_type(
-        gguf.LlamaFileType[f"MOSTLY_{_TYPES[precision]}".replace("FP4", "FP4_MOE")]
-    )
+    usual = _TYPES.get(precision, precision.upper()).replace("FP4", "FP4_MOE")
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{usual}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in {"general.name": "model", **settings.metadata, **metadata}.items():
         kind = gguf.GGUFValueType.get_type(value)

@@ -112,6 +112,14 @@ class FloatModel:
         return inputs * np.float32(0.5**0.5)
 
 
+def final_states(source: WeightSource, sequences: Sequence[Sequence[int]]) -> Floats:
+    """What the head is given: one sequence's rows after another's."""
+    a, model = source.architecture, FloatModel(source, sequences)
+    for index in range(len(a.layers)):
+        model.advance(index, model.read_layer(index))
+    return normalized(a, model.stream) * source.read("norm")
+
+
 def run_layer(
     architecture: Architecture,
     index: int,

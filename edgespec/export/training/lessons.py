@@ -1,4 +1,4 @@
-"""What a draft learns from: the target's answers. Each batch is saved as it is written."""
+"""What training learns from: the target's answers. Each batch is saved as it is written."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -28,6 +28,16 @@ class Lessons:
         while saved := load_samples(self._path()):
             self.samples += saved
             self._batches += 1
+        # A resumed run has read those that were saved.
+        self._read = len(self.samples) if self._batches else 0
+
+    def unread(self, count: int, expired: Callable[[], bool]) -> list[Sample]:
+        """Up to so many, newly written if need be."""
+        if self._read == len(self.samples) and not expired():
+            self.write(expired, lambda count: [])
+        chosen = self.samples[self._read : self._read + count]
+        self._read += len(chosen)
+        return chosen
 
     def write(self, expired: Callable[[], bool], invent: Callable[[int], Sequence[str]]) -> bool:
         """A batch, for the prompts that were given. Later, for those again and invented ones."""
