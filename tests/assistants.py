@@ -55,11 +55,11 @@ def speak(monkeypatch, model, reply):
             text = reply(prompts[-1]) if callable(reply) else reply
             self.script = tokenizer.encode(text, False)
 
-        def choose(self, logits):
+        def choose(self, logits, *near_ties):
             logits = logits.copy()
             logits[model.stop_tokens[0]] += 100
             logits[self.script[:1]] += 300
-            return super().choose(logits)
+            return super().choose(logits, *near_ties)
 
         def advance(self, token):
             super().advance(token)

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import tiny_hybrids
 from tiny_models import quick_recipe, write_tiny_checkpoint
 
 import edgespec
@@ -112,3 +113,11 @@ def test_too_small_a_budget_names_one_that_works(source, tmp_path):
 def test_flags_that_conflict_are_refused(flags, cause):
     with pytest.raises(UsageError, match=cause):
         Recipe("model", **flags)
+
+
+@pytest.mark.parametrize("family", tiny_hybrids.NAMES)
+def test_a_budget_suits_hybrids_and_experts(family, tmp_path):
+    source = tiny_hybrids.write(tmp_path / "source", family)
+    bundle = export_bundle(quick_recipe(source, bits=8.2), tmp_path / "bundle")
+    exact = float_logits(open_checkpoint(source), [TOKENS])
+    assert np.median(np.abs(logits(bundle.folder) - exact)) < 0.1 * exact.std()

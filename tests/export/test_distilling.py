@@ -16,12 +16,12 @@ from edgespec.bundle.reading import read_tensor, tensors_of
 from edgespec.errors import UsageError
 from edgespec.export import distilling
 from edgespec.export.calibrate.conversion import float_logits
-from edgespec.export.early_exit import fitting
+from edgespec.export.early_exit import distillation, fitting
 from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import round_model
 from edgespec.export.pipeline import export_bundle
 from edgespec.export.recipe import Recipe
-from edgespec.export.training import adapters, loop, scales
+from edgespec.export.training import loop, scales
 from edgespec.export.training.network import Network
 from edgespec.quant.grid import as_floats
 from edgespec.runtime.early_exit import parse_early_exit
@@ -34,7 +34,7 @@ def counted_time(monkeypatch):
     """Each step takes a second, so that a budget is a number of steps on any machine."""
     steps, step = [], loop._Run.step
     monkeypatch.setattr(loop._Run, "step", lambda *given: steps.append(step(*given)))
-    for module in (scales, adapters):
+    for module in (scales, distillation):
         monkeypatch.setattr(module, "train", partial(loop.train, clock=lambda: len(steps)))
 
 
@@ -134,7 +134,7 @@ def test_training_skips_as_native_does(deep, setting):
     arrays = {
         n: as_floats(t.precision, read_tensor(bundle, stored, n)) for n, t in stored.tensors.items()
     }
-    student = adapters.Skipping(Network(tensors_of(bundle, bundle.manifest.target)), arrays)
+    student = distillation.Skipping(Network(tensors_of(bundle, bundle.manifest.target)), arrays)
     with edgespec.load(bundle.folder, kv="f16") as model, torch.no_grad():
         steps = model.depths.schedule(parse_early_exit(setting), 10).steps(range(100))
         found = student.logits(TOKENS, 100, steps).cpu().numpy()
@@ -152,7 +152,7 @@ def test_distillation_mends_poor_adapters(deep, tmp_path, monkeypatch):
     monkeypatch.setattr(fitting, "fit_low_rank", poorly)
     # Keep the last round: adapters so poor always give one token, which is often the model's.
     rounds = itertools.count()
-    monkeypatch.setattr(adapters._Distillation, "score", lambda _: next(rounds) / 100)
+    monkeypatch.setattr(distillation._Distillation, "score", lambda _: next(rounds) / 100)
     for minutes in (None, 2):
         recipe = dataclasses.replace(deep[0], fit_adapters=minutes)
         found.append(export_bundle(recipe, tmp_path / str(minutes)).manifest.early_exit)

@@ -188,7 +188,7 @@ def _distilled(
     work: Path,
     progress: Progress,
 ) -> Adapters:
-    from edgespec.export.training.adapters import distil_adapters
+    from edgespec.export.early_exit.distillation import distil_adapters
 
     target = bundle.manifest.target
     depths = Depths(target, EarlyExit(tuple(order), (), _placed(target, order)))
