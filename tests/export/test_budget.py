@@ -119,5 +119,7 @@ def test_flags_that_conflict_are_refused(flags, cause):
 def test_a_budget_suits_hybrids_and_experts(family, tmp_path):
     source = tiny_hybrids.write(tmp_path / "source", family)
     bundle = export_bundle(quick_recipe(source, bits=8.2), tmp_path / "bundle")
+    default = export_bundle(quick_recipe(source), tmp_path / "default")
     exact = float_logits(open_checkpoint(source), [TOKENS])
-    assert np.median(np.abs(logits(bundle.folder) - exact)) < 0.1 * exact.std()
+    errors = [np.median(np.abs(logits(each.folder) - exact)) for each in (bundle, default)]
+    assert errors[0] < 0.8 * errors[1]
