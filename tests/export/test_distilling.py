@@ -21,7 +21,7 @@ from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.model_writer import round_model
 from edgespec.export.pipeline import export_bundle
 from edgespec.export.recipe import Recipe
-from edgespec.export.training import loop, scales
+from edgespec.export.training import loop, product, scales
 from edgespec.export.training.network import Network
 from edgespec.quant.grid import as_floats
 from edgespec.runtime.early_exit import parse_early_exit
@@ -52,10 +52,12 @@ def test_the_network_is_the_model(family, tmp_path):
     assert np.std(found - wanted) < 0.005 * wanted.std()
 
 
-def test_gradients_are_those_of_the_whole_matrices(tiny_source):
+@pytest.mark.parametrize("dtype, error", [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
+def test_gradients_are_those_of_the_whole_matrices(tiny_source, dtype, error, monkeypatch):
+    monkeypatch.setattr(product, "_TILE_WEIGHTS", 3000)
     tensors = round_model(open_checkpoint(tiny_source), "target", "int4")
     rounded, whole = Network(tensors), Network(tensors)
-    levels, whole._levels = whole._levels, {}
+    levels, whole._levels, rounded._dtype = whole._levels, {}, dtype
     for network in (rounded, whole):
         network.gains = {
             n: torch.zeros_like(network.factors[n], requires_grad=True) for n in levels
@@ -68,7 +70,7 @@ def test_gradients_are_those_of_the_whole_matrices(tiny_source):
     for network in (rounded, whole):
         network.logits(TOKENS, 9).square().mean().backward()
     for name, gain in gains.items():
-        assert (rounded.gains[name].grad - gain.grad).abs().max() < 1e-3 * gain.grad.abs().max()
+        assert (rounded.gains[name].grad - gain.grad).abs().max() < error * gain.grad.abs().max()
 
 
 @pytest.mark.parametrize("flags", [{}, {"bits": 5.5}])

@@ -1,6 +1,7 @@
 """A bundle's very weights as a torch model, whose scales and adapters gradients can reach."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from edgespec.bundle.architecture import Attention
 from edgespec.bundle.layout import MTP, head_name
 from edgespec.bundle.reading import Tensors
 from edgespec.device import default_threads
+from edgespec.export.training.product import Product, fastest_dtype
 from edgespec.quant.grid import GRIDS, Quantized, as_floats, dequantize
 
 # Given a sublayer, the stream, and what computes its update of some rows: the update of them all.
@@ -26,7 +28,9 @@ class Network:
 
     def __init__(self, tensors: Tensors) -> None:
         torch.set_num_threads(default_threads())
-        self.device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        self.device = accelerator or torch.device("cpu")
+        self._dtype = fastest_dtype(self.device)
         self.architecture, self._head = (
             tensors.description.architecture,
             head_name(tensors.description.tensors),
@@ -51,6 +55,14 @@ class Network:
     @property
     def rounded(self) -> list[str]:
         return list(self._levels)
+
+    @contextlib.contextmanager
+    def in_float32(self) -> Iterator[None]:
+        usual, self._dtype = self._dtype, torch.float32
+        try:
+            yield
+        finally:
+            self._dtype = usual
 
     def tensor(self, array: Any) -> torch.Tensor:
         return torch.as_tensor(array, device=self.device)
@@ -118,33 +130,12 @@ class Network:
 
     def _project(self, name: str, x: torch.Tensor) -> torch.Tensor:
         factors, levels = self._factor(name), self._levels.get(name)
-        y = x @ factors.T if levels is None else _Product.apply(x, factors, levels)
+        y = x @ factors.T if levels is None else Product.apply(x, factors, levels, self._dtype)
         return y + self.factors[f"{name}_bias"] if f"{name}_bias" in self.factors else y
 
     def _factor(self, name: str) -> torch.Tensor:
         factor = self.factors[name]
         return factor * (1 + self.gains[name]) if name in self.gains else factor
-
-
-class _Product(torch.autograd.Function):  # type: ignore[misc]
-    """Keeps no float copy of the matrix for the backward pass: all would not fit a laptop."""
-
-    @staticmethod
-    def forward(context: Any, x: Any, scales: Any, levels: Any) -> Any:
-        context.save_for_backward(x, scales, levels)
-        return x @ _matrix(scales, levels).T
-
-    @staticmethod
-    def backward(context: Any, slope: Any) -> tuple[Any, Any, None]:
-        x, scales, levels = context.saved_tensors
-        of_x = slope @ _matrix(scales, levels) if context.needs_input_grad[0] else None
-        if not context.needs_input_grad[1]:
-            return of_x, None, None
-        return of_x, (slope.T @ x).view(levels.shape).mul_(levels).sum(dim=2), None
-
-
-def _matrix(scales: torch.Tensor, levels: torch.Tensor) -> torch.Tensor:
-    return levels.float().mul_(scales[..., None]).flatten(1)
 
 
 def _soft_cap(x: torch.Tensor, cap: float | None) -> torch.Tensor:

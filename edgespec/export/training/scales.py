@@ -88,7 +88,7 @@ class _Distillation:
         return self._divergence(*self._ready.pop()) if self._ready else None
 
     def score(self) -> float:
-        with torch.no_grad():
+        with torch.no_grad(), self._network.in_float32():  # bfloat16 would hide a small gain
             return -float(np.mean([float(self._divergence(*each)) for each in self._held_out]))
 
     def _taught(self, samples: Sequence[Sample]) -> list[tuple[list[int], Floats]]:
