@@ -7,6 +7,7 @@ from pathlib import Path
 
 from edgespec.bundle.manifest import Bundle
 from edgespec.bundle.writing import write_manifest
+from edgespec.device import memory_bytes
 from edgespec.errors import UsageError
 from edgespec.export.calibrate.calibration import Calibration
 from edgespec.export.hf.checkpoint import Checkpoint
@@ -16,6 +17,7 @@ from edgespec.progress import Progress
 
 _WEIGHTS_A_MINUTE = 100e6
 _LEAST_MINUTES = 0.1  # a model with less is a toy
+_BYTES_A_WEIGHT = 6  # SmolLM2-1.7B peaks at 5.4
 
 
 def _why_not(target: Checkpoint) -> str | None:
@@ -33,10 +35,13 @@ def check_distillable(recipe: Recipe, target: Checkpoint) -> None:
 def scale_minutes(recipe: Recipe, target: Checkpoint, progress: Progress) -> float:
     if recipe.fit_scales is not None or recipe.effort != "best":
         return recipe.fit_scales or 0
-    minutes = sum(math.prod(target.shape(name)) for name in target.tensor_names) / _WEIGHTS_A_MINUTE
-    if minutes < _LEAST_MINUTES:
+    weights = sum(math.prod(target.shape(name)) for name in target.tensor_names)
+    if (minutes := weights / _WEIGHTS_A_MINUTE) < _LEAST_MINUTES:
         return 0
-    if reason := _why_not(target):
+    reason, needed = _why_not(target), _BYTES_A_WEIGHT * weights
+    if not reason and needed > memory_bytes():
+        reason = f"that needs about {needed / 1e9:.0f} GB of memory"
+    if reason:
         progress(f"The scales are not distilled, since {reason}", 1)
     return 0 if reason else minutes
 

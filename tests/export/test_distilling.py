@@ -114,6 +114,9 @@ def test_best_distils_for_a_time_that_grows_with_the_model(tiny_source, monkeypa
     monkeypatch.setattr(type(target), "shape", lambda *_: (10**8 // len(target.tensor_names), 2))
     assert minutes(effort="best") == pytest.approx(2)
     assert minutes() == minutes(effort="best", fit_scales=0) == 0
+    monkeypatch.setattr(distilling, "memory_bytes", lambda: 1e9)
+    assert minutes(effort="best") == 0 and "GB of memory" in told.pop()
+    assert minutes(effort="best", fit_scales=3) == 3
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert minutes(effort="best") == 0 and "needs torch" in told[0]
     with pytest.raises(UsageError, match=r"--fit-scales cannot train .* needs torch"):
