@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 from edgespec.bundle.manifest import BLOCK, GGUF_UNITS, Precision
 from edgespec.quant import grid
 
-Floats = NDArray[np.float32]
+Floats = grid.Floats
 
 _SCALING_POWERS = (0.0, 0.1, 0.2, 0.3, 0.4)
 _SAMPLED_ROWS = 256
 _SLAB_ROWS = 2048  # a block of these stays in the L2 cache
 _MOST_THREADS = 4  # more would only queue for the interpreter's lock
-_LARGEST_SCALE = float(np.finfo(np.float16).max)
+LARGEST_SCALE = float(np.finfo(np.float16).max)
 _LEAST_SCALE = float(np.finfo(np.float16).smallest_subnormal)
 
 
@@ -36,7 +36,7 @@ def best_scales(
         fit = scale * along  # the weighted error is a constant less this
         best = np.where(fit > best_fit, scale, best)
         best_fit = np.maximum(fit, best_fit)
-    scales: Floats = np.clip(best * extremes, -_LARGEST_SCALE, _LARGEST_SCALE)
+    scales: Floats = np.clip(best * extremes, -LARGEST_SCALE, LARGEST_SCALE)
     return scales.astype(np.float16)
 
 
@@ -54,7 +54,7 @@ class Scales:
             steps = largest / (most * self._grid.levels[-1])
             # Many are subnormal, and rounding one down would clip its unit's largest weights.
             steps = np.ceil(steps / _LEAST_SCALE) * _LEAST_SCALE
-            self._scales = steps.clip(max=_LARGEST_SCALE).astype(np.float16)
+            self._scales = steps.clip(max=LARGEST_SCALE).astype(np.float16)
             self._factors = np.empty((rows, columns // BLOCK), np.int8)
 
     def choose(self, rows: slice, index: int, block: Floats, importance: Floats) -> Floats:

@@ -51,7 +51,6 @@ def round_layer(
     """Whole matrices of second moments allow error compensation; their diagonals, only scales.
 
     The `kept` matrices need no rounding here, and the `exact` among them may not be rescaled.
-    Those with no precision get int4.
     """
     arrays = Arrays()
     if (squares := moments.pop("experts", None)) is not None:  # rounded as they are written
@@ -75,8 +74,8 @@ def round_layer(
         arrays |= {f"{matrix}.columns": scaling for matrix in (*beside, *matrices)}
         ends = np.cumsum([len(tensors[matrix]) for matrix in matrices])
         parts = dict(zip(matrices, np.split(weights, ends[:-1]), strict=True))
-        for precision in {precisions.get(matrix, "int4") for matrix in matrices} - {"int8"}:
-            alike = [matrix for matrix in matrices if precisions.get(matrix, "int4") == precision]
+        for precision in {precisions[matrix] for matrix in matrices} - {"int8"}:
+            alike = [matrix for matrix in matrices if precisions[matrix] == precision]
             joined = weights if alike == matrices else np.concatenate([parts[m] for m in alike])
             if feedback:
                 quantized = quantize_compensated(joined, feedback, scaling, precision)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from edgespec.device import default_threads
 from edgespec.export.resuming import load_arrays, save_arrays
 
 Curve = list[tuple[float, float]]  # (seconds, held-out score), from before the first step on
@@ -35,6 +36,12 @@ class Task(Protocol):
 
     def score(self) -> float:
         """On held-out examples. More is better."""
+
+
+def training_device() -> torch.device:
+    """Also holds torch to the threads that edgespec uses."""
+    torch.set_num_threads(default_threads())
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def train(

@@ -11,7 +11,7 @@ from torch.nn import functional
 from edgespec.bundle.architecture import Attention
 from edgespec.bundle.layout import MTP, head_name
 from edgespec.bundle.reading import Tensors
-from edgespec.device import default_threads
+from edgespec.export.training.loop import training_device
 from edgespec.export.training.product import Product, fastest_dtype
 from edgespec.quant.grid import GRIDS, Quantized, as_floats, dequantize
 
@@ -27,9 +27,7 @@ class Network:
     """Of dense attention layers: see `why_not_trainable`."""
 
     def __init__(self, tensors: Tensors) -> None:
-        torch.set_num_threads(default_threads())
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        self.device = accelerator or torch.device("cpu")
+        self.device = training_device()
         self._dtype = fastest_dtype(self.device)
         self.architecture, self._head = (
             tensors.description.architecture,

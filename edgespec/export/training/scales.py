@@ -24,13 +24,12 @@ from edgespec.export.training.network import Network, divergence
 from edgespec.export.weight_file import write_weights
 from edgespec.progress import Progress
 from edgespec.quant.grid import Quantized
-from edgespec.quant.search import Floats
+from edgespec.quant.search import LARGEST_SCALE, Floats
 
 _STAGE = "Distilling the scales"
 _MOST_TOKENS = 256
 _HELD_OUT = 4
 _BATCH = 8  # for which the float model's weights are read once
-_LARGEST_SCALE = float(np.finfo(np.float16).max)
 
 
 def fit_scales(
@@ -60,7 +59,7 @@ def fit_scales(
         if name not in network.rounded:
             return stored[0] * factors, None
         rounded = Quantized.of(target.tensors[name].precision, stored)
-        scales = (rounded.scales * factors).clip(-_LARGEST_SCALE, _LARGEST_SCALE)
+        scales = (rounded.scales * factors).clip(-LARGEST_SCALE, LARGEST_SCALE)
         return replace(rounded, scales=scales.astype(np.float16)).stored
 
     write_weights(path, target.tensors, read)

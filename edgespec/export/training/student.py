@@ -7,19 +7,18 @@ import torch
 import transformers
 
 from edgespec.bundle.layout import tensor_shapes
-from edgespec.device import default_threads
 from edgespec.errors import EdgespecError
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.hf.lora import Update, by_our_names, our_names
 from edgespec.export.hf.parts import OTHER_TOWERS
+from edgespec.export.training.loop import training_device
 
 
 class Student:
     def __init__(self, checkpoint: Checkpoint, rank: int) -> None:
-        torch.set_num_threads(default_threads())
         transformers.utils.logging.disable_progress_bar()
         self._checkpoint = checkpoint
-        self.device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        self.device = training_device()
         self.module = _load(checkpoint).requires_grad_(False).to(self.device)
         self.parameters: dict[str, torch.Tensor] = {}
         random = torch.Generator().manual_seed(0)

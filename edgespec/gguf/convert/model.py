@@ -53,7 +53,7 @@ class _Slabs:
 
     @property
     def type(self) -> gguf.GGMLQuantizationType:
-        return gguf.GGMLQuantizationType[_TYPES.get(self.precision, self.precision.upper())]
+        return gguf.GGMLQuantizationType[_type_name(self.precision)]
 
     @property
     def nbytes(self) -> int:
@@ -136,6 +136,10 @@ def _stored(bundle: Bundle, model: StoredModel) -> Tensors:
     return {name: (t.precision, t.shape, reader(name)) for name, t in model.tensors.items()}
 
 
+def _type_name(precision: Precision) -> str:
+    return _TYPES.get(precision, precision.upper())
+
+
 def _write(
     path: Path,
     checkpoint: Checkpoint,
@@ -148,7 +152,7 @@ def _write(
     if settings.kind == "gpt-oss":  # which llama.cpp never ties
         tensors = {"head": tensors["embedding"], **tensors}
     writer = gguf.GGUFWriter(None, claimed_kind or settings.kind)
-    usual = _TYPES.get(precision, precision.upper()).replace("FP4", "FP4_MOE")
+    usual = _type_name(precision).replace("FP4", "FP4_MOE")
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{usual}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in {"general.name": "model", **settings.metadata, **metadata}.items():
