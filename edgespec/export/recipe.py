@@ -21,11 +21,12 @@ from edgespec.options import (
 )
 
 # Raise it whenever the same inputs should give another export: cached ones are then made again.
-EXPORTER_VERSION = 5
+EXPORTER_VERSION = 6
 
-_CALIBRATION_TOKENS = {"none": 0, "quick": 1536, "best": 6144}
+_CALIBRATION_TOKENS = {"none": 0, "quick": 1536, "best": 20480}
 EFFORTS = tuple(_CALIBRATION_TOKENS)
 _ADAPTER_TOKENS = 32768
+_HELD_OUT_TOKENS = 6144  # two more batches of answers, on which distillation is judged
 _MOST_FITTING_MINUTES = 7 * 24 * 60
 _FIXED_CONTEXT, _MOST_FIXED_ROWS, _MOST_FIXED_GRAPHS = 1024, 256, 8
 
@@ -161,7 +162,8 @@ class Recipe:
     @property
     def answered_tokens(self) -> int:
         """The fewest that calibration must answer, however slow the device."""
-        return max(self.calibration_tokens, _ADAPTER_TOKENS if self.lora_drop else 0)
+        tokens = self.calibration_tokens + (_HELD_OUT_TOKENS if self.effort == "best" else 0)
+        return max(tokens, _ADAPTER_TOKENS if self.lora_drop else 0)
 
     @property
     def has_budget(self) -> bool:

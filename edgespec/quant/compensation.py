@@ -12,7 +12,8 @@ from edgespec.bundle.manifest import BLOCK, Precision
 from edgespec.quant import grid
 from edgespec.quant.search import Floats, Scales
 
-_DAMPING = 0.1  # of each input's own mean square: a few thousand tokens would otherwise overfit
+_DAMPING = 0.1  # of each input's own mean square
+_SHRINKAGE = 1.5  # about the best on SmolLM2's unseen text, from 6,000 to 24,000 tokens
 _SPAN = 8 * BLOCK  # inputs whose errors are passed on in one large product
 
 
@@ -23,6 +24,16 @@ class Feedback:
     order: NDArray[np.intp]  # [columns]; blocks stay together
     carry: Floats  # [columns, columns]: row i is what input i takes from the errors before it
     importance: Floats  # [columns]: by input, the part of its square that later ones cannot mimic
+
+
+def shrink(second_moments: Floats, tokens: int) -> None:
+    """Towards their diagonal, in place, by as much as so few tokens leave in doubt.
+
+    Compensation would otherwise trust chance correlations, and lose more than plain rounding.
+    """
+    squares, doubt = second_moments.diagonal(), (len(second_moments) / tokens) ** 0.5
+    added = _SHRINKAGE * doubt * (squares / 2 + np.median(squares))
+    second_moments[np.diag_indices(len(squares))] += added
 
 
 def feedback_of(second_moments: Floats) -> Feedback:

@@ -17,9 +17,12 @@ from tiny_models import edit_json, edit_weights, transformers_logits
 
 import edgespec
 from edgespec.errors import EdgespecError
+from edgespec.export.calibrate import float_model
 from edgespec.export.calibrate.conversion import float_logits
+from edgespec.export.calibrate.weights import CalibratedWeights
 from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.gguf.source import GgufFile
+from edgespec.report.peers.importance import mean_squares
 
 # A 16-bit cache leaves about 1e-7, unless it tips a router's near tie.
 ROUNDING = 2e-5
@@ -102,6 +105,24 @@ def test_tensors_that_the_converter_joins_are_read(checkpoint, name, fused, part
     writer.close()
     assert len(tensors) < len(reader.tensors)
     assert np.array_equal(logits(tmp_path / "joined.gguf", backend="native"), logits(file))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 experts", "gemma4"])
+def test_calibrating_in_parts_sees_every_token(checkpoint, name, tmp_path, monkeypatch):
+    source, sequences = open_checkpoint(checkpoint(name)), [TOKENS[:9], TOKENS[9:13], TOKENS[13:30]]
+
+    def measured(work):
+        work.mkdir()
+        weights = CalibratedWeights(source, work)
+        weights.calibrate(sequences, lambda _: None, compensate=False, measure=False)
+        rescaled = [weights.read(each) for each in source.tensor_names if each.endswith("norm")]
+        squares = mean_squares(source, sequences, lambda _: None).values()
+        return float_model.final_states(source, sequences), *squares, *rescaled
+
+    whole = measured(tmp_path / "whole")
+    monkeypatch.setattr(float_model, "_PART_TOKENS", 5)
+    for found, expected in zip(measured(tmp_path / "parts"), whole, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.slow

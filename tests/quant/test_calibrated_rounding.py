@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from edgespec.quant.cache import allocate_bits, through_four_bits
-from edgespec.quant.compensation import feedback_of, quantize_compensated
+from edgespec.quant.compensation import feedback_of, quantize_compensated, shrink
 from edgespec.quant.grid import dequantize, quantize
 from edgespec.quant.search import channel_scales, quantize_weighted
 
@@ -20,18 +20,36 @@ def test_each_refinement_lowers_the_error_on_unseen_inputs(layer):
     weights, seen, unseen = layer
     importance, ones = np.square(seen).mean(axis=0), np.ones(320, np.float32)
     scaling = channel_scales(weights, importance)
+    shrink(moments := seen.T @ seen, len(seen))
     rounded, searched, scaled, compensated = (
         np.square(unseen @ (dequantize(quantized) / factors - weights).T).mean()
         for quantized, factors in (
             (quantize(weights, "int4"), ones),
             (quantize_weighted(weights, importance), ones),
             (quantize_weighted(weights * scaling, importance / scaling**2), scaling),
-            (quantize_compensated(weights, feedback_of(seen.T @ seen), scaling), scaling),
+            (quantize_compensated(weights, feedback_of(moments), scaling), scaling),
         )
     )
     assert searched < 0.8 * rounded
     assert scaled < searched
     assert compensated < 0.5 * scaled
+
+
+@pytest.mark.parametrize("tokens", [160, 320, 1280])
+def test_compensation_from_few_tokens_does_not_harm_unseen_inputs(tokens):
+    """A feed-forward block's inner channels are like these: sparse, and barely correlated."""
+    random, ones = np.random.default_rng(tokens), np.ones(320, np.float32)
+    weights = random.normal(size=(96, 320)).astype(np.float32)
+    seen, unseen = (random.normal(size=(2, n, 320)).prod(axis=0) for n in (tokens, 4000))
+    moments = (seen.T @ seen).astype(np.float32)
+
+    def error(quantized):
+        return np.square(unseen @ (dequantize(quantized) - weights).T).mean()
+
+    plain = error(quantize_weighted(weights, moments.diagonal()))
+    assert error(quantize_compensated(weights, feedback_of(moments), ones)) > 1.06 * plain
+    shrink(moments, tokens)
+    assert error(quantize_compensated(weights, feedback_of(moments), ones)) < 1.04 * plain
 
 
 def test_dead_inputs_and_zero_weights_stay_finite(layer):

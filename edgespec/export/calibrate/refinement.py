@@ -16,7 +16,7 @@ from edgespec.export.calibrate.float_model.attention import run_attention
 from edgespec.export.calibrate.float_model.operators import LayerTensors, normalized
 from edgespec.export.weight_file import WeightSource
 from edgespec.quant.cache import through_eight_bits, through_fixed, through_four_bits
-from edgespec.quant.compensation import feedback_of, quantize_compensated
+from edgespec.quant.compensation import feedback_of, quantize_compensated, shrink
 from edgespec.quant.grid import Quantized, dequantize
 from edgespec.quant.search import Floats, channel_scales, quantize_weighted
 
@@ -43,6 +43,7 @@ def rescaled(values: Floats, arrays: Arrays, name: str, rows: slice | None = Non
 def round_layer(
     tensors: LayerTensors,
     moments: dict[str, Floats],
+    tokens: int,
     kept: Collection[str],
     exact: Collection[str],
     threads: int,
@@ -63,7 +64,10 @@ def round_layer(
         squares = moments.pop(name)
         if name == "gate_up" and "router" in tensors:  # the experts read that norm too
             undone_in = None
-        feedback = feedback_of(squares) if squares.ndim == 2 else None
+        feedback = None
+        if squares.ndim == 2:
+            shrink(squares, tokens)
+            feedback = feedback_of(squares)
         importance = feedback.importance if feedback else squares
         weights = np.concatenate([rescaled(tensors[m], arrays, m) for m in matrices])
         beside = ["delta_a", "delta_b"] if "delta_qkv" in matrices else []
@@ -97,11 +101,10 @@ def round_head(source: WeightSource, stream: Floats, precision: Precision) -> Ar
     """
     final = normalized(source.architecture, stream) * source.read("norm")
     moments, head = final.T @ final, head_name(source.tensor_names)
-    if is_tied := head == "embedding":
-        # In a lookup every column counts alike. Compensation would otherwise heap errors on some.
-        moments[np.diag_indices(len(moments))] += np.median(moments.diagonal())
+    # Compensation would otherwise heap errors on columns that other text, or a lookup, needs.
+    moments[np.diag_indices(len(moments))] += np.median(moments.diagonal())
     feedback, scaling = feedback_of(moments), np.ones(len(moments), np.float32)
-    if not (is_tied or source.architecture.has_published_head):
+    if not (head == "embedding" or source.architecture.has_published_head):
         scaling = channel_scales(source.read(head, slice(0, _HEAD_SLAB)), feedback.importance)
     slabs = [
         quantize_compensated(

@@ -69,7 +69,8 @@ class CalibratedWeights:
 
         def observe(name: str, rows: Floats, sizes: Floats | float) -> None:
             rows = rows / sizes  # so that each counts as much as its error would matter
-            moments[name] = rows.T @ rows if compensate else np.einsum("ti,ti->i", rows, rows)
+            sums = rows.T @ rows if compensate else np.einsum("ti,ti->i", rows, rows)
+            moments[name] = np.add(sums, moments.get(name, 0), out=sums)
 
         for index in range(missing[0] if saved else 0, layers):
             progress(index / (layers + 1))
@@ -89,7 +90,9 @@ class CalibratedWeights:
             kept = [part for part in tensors if f"layers.{index}.{part}" in self._kept]
             exact = [p for p in kept if self._source.read_exactly(f"layers.{index}.{p}", slice(1))]
             grids = {p: self._precisions.get(f"layers.{index}.{p}", "int4") for p in tensors}
-            arrays = refinement.round_layer(tensors, moments, kept, exact, default_threads(), grids)
+            arrays = refinement.round_layer(
+                tensors, moments, len(model.stream), kept, exact, default_threads(), grids
+            )
             arrays["cache.peaks"] = cache.peaks if cache else np.empty(0, np.float32)
             if measure and cache:
                 arrays |= refinement.cache_harms(*layer, cache.peaks)

@@ -16,7 +16,7 @@ from edgespec.export.calibrate import calibration
 from edgespec.export.calibrate.float_model import INPUTS, FloatModel
 from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.model_writer import copy_text, round_model, write_model
-from edgespec.export.recipe import EXPORTER_VERSION, Recipe
+from edgespec.export.recipe import EXPORTER_VERSION
 from edgespec.gguf.convert.settings import gguf_settings
 from edgespec.gguf.names import gguf_name, stored_shape
 from edgespec.progress import Progress
@@ -27,6 +27,7 @@ from edgespec.report.peers.contract import PeerAbsent
 Importance = dict[str, Floats]  # by llama.cpp's name for a matrix
 
 _FILE_NAME = "importance.npz"
+_TOKENS = 6144  # four times as many lower a matrix's error by under 1%
 _READERS = {**INPUTS, "experts": ("expert_gate", "expert_up")}
 
 
@@ -52,13 +53,14 @@ def mean_squares(
     model, found = FloatModel(checkpoint, sequences), Importance()
 
     def observe(index: int, input_name: str, rows: Floats, _: Floats | float) -> None:
-        squares = np.einsum("ti,ti->i", rows, rows) / len(rows)
+        squares = np.einsum("ti,ti->i", rows, rows) / len(model.stream)
         if not np.isfinite(squares).all():
             raise PeerAbsent(f"the activations of layer {index} overflow")
         for name in (f"layers.{index}.{matrix}" for matrix in _READERS[input_name]):
             if name in checkpoint.tensor_names:
                 copies = stored_shape(name, checkpoint.shape(name), a)[0] if is_routed(name) else 1
-                found[gguf_name(kind, name, a)] = np.tile(squares, copies).astype(np.float32)
+                key = gguf_name(kind, name, a)
+                found[key] = found.get(key, 0) + np.tile(squares, copies).astype(np.float32)
 
     for index in range(len(a.layers)):
         progress(index / len(a.layers))
@@ -69,10 +71,8 @@ def mean_squares(
 
 
 def _calibration_text(checkpoint: Checkpoint, folder: Path, progress: Progress) -> list[list[int]]:
-    """That of `--effort best`, so that no export has read more than its peers."""
-    tokens = Recipe(checkpoint.name, effort="best").calibration_tokens
     rounded = write_model(round_model(checkpoint, "target", "int4"), folder)
     bundle = write_manifest(folder, Manifest(rounded, copy_text(checkpoint, folder)))
     text = calibration.prepare(checkpoint, None)
-    calibration.answer(text, bundle, tokens, progress, only_needed=True)
-    return text.sequences(tokens)
+    calibration.answer(text, bundle, _TOKENS, progress, only_needed=True)
+    return text.sequences(_TOKENS)

@@ -36,6 +36,7 @@ INPUTS = {
     "embedding_gate": ("embedding_gate",),
     "embedding_out": ("embedding_out",),
 }
+_PART_TOKENS = 4096  # run at once, which bounds the activations' memory
 
 
 @dataclass(frozen=True)
@@ -85,15 +86,24 @@ class FloatModel:
         observe: Observer = unobserved,
         cache: Cache = lambda keys, values: (keys, values),
     ) -> None:
+        """`observe` is shown each input a part at a time."""
         a = self._architecture
         if any(layer.kv_source == index for layer in a.layers):
             x = norm(a, tensors, "attention_norm", self.stream)
             self.carried[f"shared.{index}"] = np.stack(
                 keys_and_values(a, a.attention[index], tensors, x)
             )
-        self.carried["stream"] = run_layer(
-            a, index, tensors, self.stream, self.lengths, observe, cache
-        )
+        stream, first, left = np.empty_like(self.stream), 0, self.lengths
+        while left:
+            lengths = leading(left, _PART_TOKENS)
+            rows, part = slice(first, first + sum(lengths)), dict(tensors)
+            if "shared" in part:
+                part["shared"] = part["shared"][:, rows]
+            if "layer_inputs" in part:
+                part["layer_inputs"] = part["layer_inputs"][rows]
+            stream[rows] = run_layer(a, index, part, self.stream[rows], lengths, observe, cache)
+            first, left = rows.stop, left[len(lengths) :]
+        self.carried["stream"] = stream
 
     def _looked_up(self, table: str) -> Floats:
         rows = {t: self._source.read(table, slice(t, t + 1))[0] for t in set(self._tokens)}
