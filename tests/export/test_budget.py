@@ -1,4 +1,4 @@
-"""--bits and --size."""
+"""Which matrices get more bits."""
 
 import math
 import re
@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import tiny_hybrids
-from tiny_models import quick_recipe, write_tiny_checkpoint
+from tiny_models import edit_weights, quick_recipe, write_tiny_checkpoint
 
 import edgespec
 from edgespec.bundle.reading import open_bundle
@@ -123,3 +123,17 @@ def test_a_budget_suits_hybrids_and_experts(family, tmp_path):
     exact = float_logits(open_checkpoint(source), [TOKENS])
     errors = [np.median(np.abs(logits(each.folder) - exact)) for each in (bundle, default)]
     assert errors[0] < 0.8 * errors[1]
+
+
+@pytest.mark.parametrize(("outliers", "precision"), [(1, "int4"), (12, "int8")])
+def test_a_tied_table_with_outlying_columns_keeps_eight_bits(tmp_path, outliers, precision):
+    source = write_tiny_checkpoint(tmp_path / "source", family="smollm2")
+
+    def enlarge(weights):
+        weights["model.embed_tokens.weight"][:, ::32] *= outliers
+
+    edit_weights(source, enlarge)
+    tensors = export_bundle(quick_recipe(source), tmp_path / "out").manifest.target.tensors
+    assert tensors["embedding"].precision == precision
+    assert tensors["layers.0.up"].precision == "int4"
+    assert "head" not in tensors

@@ -1,7 +1,9 @@
-"""Which matrices of the target get more bits: under `--bits` or `--size`, and with `best`."""
+"""Which matrices of the target get more bits: by default, with `best`, and under a budget."""
 
 import math
 from collections.abc import Mapping
+
+import numpy as np
 
 from edgespec.backends.native.extension import why_not_native
 from edgespec.bundle.layout import ALIGNMENT, MTP, Shape, head_name, is_delicate, tables
@@ -12,11 +14,15 @@ from edgespec.export.hf.checkpoint import Checkpoint
 from edgespec.export.recipe import Recipe
 from edgespec.export.weight_file import place_tensors
 from edgespec.quant.allocation import FINEST, ON_ONNX, allocate, ladder, matrix_bytes
+from edgespec.quant.grid import dequantize, quantize
 
 # Bits a weight, scales included. `best` may spend what llama.cpp's Q4_K_M does.
 _LAYER_BITS, _HEAD_BITS = 4.82, 6.56
 # Harm a weight, against the layers' mean. The first two are from SmolLM2-1.7B's Fisher information.
 _HEAD_HARM, _TABLE_HARM, _DRAFTING_HARM = 2.2, 0.5, 0.05
+# Squared error over a typical column's mean square. SmolLM2's have 0.008 to 0.013, SmolLM3's 0.031.
+_MOST_TABLE_ERROR = 0.02
+_TABLE_ROWS = 4096
 
 
 class Budget:
@@ -56,6 +62,18 @@ class Budget:
 
         every = {name: presumed(name) for name in sizes} | measured
         return allocate(every, self._shapes, self._grids, self._bytes)
+
+
+def has_fragile_table(checkpoint: Checkpoint) -> bool:
+    """Whether a tied table has columns so large that 4 bits would drown their neighbours.
+
+    Channel scaling cures that in other matrices, but lookups would see it.
+    """
+    if head_name(checkpoint.tensor_names) != "embedding":
+        return False
+    rows = checkpoint.read("embedding", slice(0, _TABLE_ROWS))
+    error = np.square(dequantize(quantize(rows, "int4")) - rows).mean()
+    return bool(error > _MOST_TABLE_ERROR * np.median(np.square(rows).mean(axis=0)))
 
 
 def most_repaying(harms: Mapping[str, float], shapes: Mapping[str, Shape]) -> dict[str, Precision]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from edgespec.bundle.layout import head_name, tensor_shapes, with_cache
 from edgespec.bundle.manifest import Precision, StoredModel
-from edgespec.export.calibrate.budget import Budget, most_repaying
+from edgespec.export.calibrate.budget import Budget, has_fragile_table, most_repaying
 from edgespec.export.calibrate.calibration import Calibration
 from edgespec.export.calibrate.conversion import kept_precisions
 from edgespec.export.calibrate.weights import CalibratedWeights
@@ -42,7 +42,7 @@ def refine_target(
             kept = (budget := Budget(checkpoint, recipe)).kept
             trial = work.with_name(f"{work.name}-trial")
             precisions = _spent(checkpoint, budget, calibration, trial, progress)
-        elif widens:
+        elif widens or has_fragile_table(checkpoint):
             precisions[head] = "int8"
         rounds = recipe.precision == "int4"
         weights = CalibratedWeights(
