@@ -11,10 +11,12 @@ from tiny_models import edit_weights, quick_recipe, write_tiny_checkpoint
 import edgespec
 from edgespec.bundle.reading import open_bundle
 from edgespec.errors import UsageError
+from edgespec.export.calibrate.budget import Budget
 from edgespec.export.calibrate.conversion import float_logits
 from edgespec.export.hf.checkpoint import open_checkpoint
 from edgespec.export.pipeline import export_bundle, export_gguf
 from edgespec.export.recipe import Recipe
+from edgespec.quant.allocation import matrix_bytes
 
 TOKENS = list(range(5, 45))
 
@@ -137,3 +139,20 @@ def test_a_tied_table_with_outlying_columns_keeps_eight_bits(tmp_path, outliers,
     assert tensors["embedding"].precision == precision
     assert tensors["layers.0.up"].precision == "int4"
     assert "head" not in tensors
+
+
+def test_a_budget_spends_more_on_such_a_table(tmp_path):
+    def table_bytes(outliers):
+        source = write_tiny_checkpoint(tmp_path / str(outliers), family="smollm2", hidden_size=256)
+
+        def enlarge(weights):
+            weights["model.embed_tokens.weight"][:, ::32] *= outliers
+
+        edit_weights(source, enlarge)
+        checkpoint = open_checkpoint(source)
+        layers = (name for name in checkpoint.tensor_names if name.startswith("layers."))
+        harms = {name: math.prod(checkpoint.shape(name)) for name in layers}
+        chosen = Budget(checkpoint, Recipe(str(source), bits=6)).spend(harms)
+        return matrix_bytes(checkpoint.shape("embedding"), chosen["embedding"])
+
+    assert table_bytes(12) > table_bytes(1)

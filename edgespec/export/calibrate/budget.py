@@ -23,6 +23,7 @@ _HEAD_HARM, _TABLE_HARM, _DRAFTING_HARM = 2.2, 0.5, 0.05
 # Squared error over a typical column's mean square. SmolLM2's have 0.008 to 0.013, SmolLM3's 0.031.
 _MOST_TABLE_ERROR = 0.02
 _TABLE_ROWS = 4096
+_FRAGILITY = 4  # such a table's harm, against a usual one's
 
 
 class Budget:
@@ -48,6 +49,7 @@ class Budget:
             bits, size = math.ceil(800 * least / weights) / 100, math.ceil(least / 1e4) / 100
             raise UsageError(f"{checkpoint.name} needs at least --bits {bits}, or --size {size}")
         self._bytes = allowed - least + sum(sizes[name] for name in lowest)
+        self._fragility = _FRAGILITY if has_fragile_table(checkpoint) else 1
 
     def spend(self, harms: Mapping[str, float]) -> dict[str, Precision]:
         """`harms` hold those of the layers' matrices that were measured."""
@@ -58,6 +60,7 @@ class Budget:
         def presumed(name: str) -> float:
             share = _HEAD_HARM * (name == head_name(self._names))
             share += _TABLE_HARM * (name in tables(self._names))
+            share *= self._fragility
             return mean * sizes[name] * (_DRAFTING_HARM if name.startswith(MTP) else share or 1)
 
         every = {name: presumed(name) for name in sizes} | measured
