@@ -127,14 +127,20 @@ def test_a_budget_suits_hybrids_and_experts(family, tmp_path):
     assert errors[0] < 0.8 * errors[1]
 
 
-@pytest.mark.parametrize(("outliers", "precision"), [(1, "int4"), (12, "int8")])
-def test_a_tied_table_with_outlying_columns_keeps_eight_bits(tmp_path, outliers, precision):
-    source = write_tiny_checkpoint(tmp_path / "source", family="smollm2")
+def tied_checkpoint(folder, outliers, **config):
+    """One column in each block of its table is so many times larger."""
+    source = write_tiny_checkpoint(folder, family="smollm2", **config)
 
     def enlarge(weights):
         weights["model.embed_tokens.weight"][:, ::32] *= outliers
 
     edit_weights(source, enlarge)
+    return source
+
+
+@pytest.mark.parametrize(("outliers", "precision"), [(1, "int4"), (12, "int8")])
+def test_a_tied_table_with_outlying_columns_keeps_eight_bits(tmp_path, outliers, precision):
+    source = tied_checkpoint(tmp_path / "source", outliers)
     tensors = export_bundle(quick_recipe(source), tmp_path / "out").manifest.target.tensors
     assert tensors["embedding"].precision == precision
     assert tensors["layers.0.up"].precision == "int4"
@@ -143,12 +149,7 @@ def test_a_tied_table_with_outlying_columns_keeps_eight_bits(tmp_path, outliers,
 
 def test_a_budget_spends_more_on_such_a_table(tmp_path):
     def table_bytes(outliers):
-        source = write_tiny_checkpoint(tmp_path / str(outliers), family="smollm2", hidden_size=256)
-
-        def enlarge(weights):
-            weights["model.embed_tokens.weight"][:, ::32] *= outliers
-
-        edit_weights(source, enlarge)
+        source = tied_checkpoint(tmp_path / str(outliers), outliers, hidden_size=256)
         checkpoint = open_checkpoint(source)
         layers = (name for name in checkpoint.tensor_names if name.startswith("layers."))
         harms = {name: math.prod(checkpoint.shape(name)) for name in layers}
