@@ -58,26 +58,44 @@ def test_answers_are_respelt_in_the_drafts_pieces(tiny_source, tmp_path):
     assert Respelling(target, target).of(sample) is sample
 
 
-def test_lessons_are_saved_and_never_ask_a_held_out_prompt(drafted_bundle, tiny_source, tmp_path):
-    bundle, text = (
-        open_bundle(drafted_bundle),
-        calibration.prepare(open_checkpoint(tiny_source), None),
-    )
+@pytest.fixture
+def eight_prompts(tiny_source):
+    """Only the first is answered, so it is the one held out."""
+    text = calibration.prepare(open_checkpoint(tiny_source), None)
     del text.samples[8:]
     text.samples[0].top, text.samples[0].logprobs = [[3]], [[0.0]]
+    return text
+
+
+def test_lessons_are_saved_and_never_ask_a_held_out_prompt(
+    drafted_bundle, tiny_source, eight_prompts, tmp_path, monkeypatch
+):
+    bundle, text = open_bundle(drafted_bundle), eight_prompts
     lessons = Lessons(bundle, text, tmp_path / "lessons")
+    monkeypatch.setattr(lessons, "_invented", lambda count, *_: ["Who?"] * count)
     for _ in range(2):
-        assert lessons.write(lambda: False, lambda count: ["Who?"] * count)
+        assert lessons.write(lambda: False)
     asked = [each.tokens[: each.start] for each in lessons.samples]
     assert lessons.held_out == text.samples[:1] and text.samples[0].tokens not in asked
     assert asked[:7] == [each.tokens for each in text.samples[1:]]
     assert asked.count(open_checkpoint(tiny_source).codec.encode_prompt("Who?")) == 8
-    assert lessons.write(lambda: False, lambda count: ["\ud800", "Why?"])  # one is no text
+    monkeypatch.setattr(lessons, "_invented", lambda *_: ["\ud800", "Why?"])  # one is no text
+    assert lessons.write(lambda: False)
     assert open_checkpoint(tiny_source).codec.encode_prompt("Why?") in [
         each.tokens[: each.start] for each in lessons.samples
     ]
-    assert not lessons.write(lambda: True, lambda count: [])
+    assert not lessons.write(lambda: True)
     assert Lessons(bundle, text, tmp_path / "lessons").samples == lessons.samples
+
+
+def test_long_training_keeps_getting_new_questions(drafted_bundle, eight_prompts, tmp_path):
+    lessons = Lessons(open_bundle(drafted_bundle), eight_prompts, tmp_path / "lessons")
+    seen, new = {tuple(each.tokens) for each in eight_prompts.samples}, []
+    for _ in range(3):
+        asked = {tuple(each.tokens[: each.start]) for each in lessons.unread(16, lambda: False)}
+        new.append(len(asked - seen))
+        seen |= asked
+    assert new[0] == 0 and min(new[1:]) >= 4
 
 
 @pytest.fixture

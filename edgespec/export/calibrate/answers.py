@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,14 @@ from edgespec.text.codec import TextCodec
 BATCH = 16  # answers written side by side, as branches of one tree
 ANSWER_TOKENS = 176
 _PROMPT_TOKENS = 512
-_TEMPERATURE = 0.6  # greedy answers would repeat themselves
+
+
+class Manner(NamedTuple):
+    tokens: int  # at most
+    temperature: float
+
+
+_ANSWER = Manner(ANSWER_TOKENS, 0.6)  # greedy answers would repeat themselves
 
 
 @dataclass
@@ -63,6 +71,7 @@ def write_answers(
     stop_tokens: Collection[int],
     expired: Callable[[], bool],
     seed: int = 0,
+    manner: Manner = _ANSWER,
 ) -> Iterator[Sample]:
     """Fill in the samples, a batch at a time, until time has expired."""
     sequence = CachedSequence(backend)
@@ -75,7 +84,7 @@ def write_answers(
                 )
         prompts = [sample for sample in batch if not sample.is_text]
         if prompts and not expired():
-            _answer_together(sequence, prompts, stop_tokens, expired, seed + first)
+            _answer_together(sequence, prompts, stop_tokens, expired, seed + first, manner)
         yield from (sample for sample in batch if sample.top)
 
 
@@ -97,6 +106,7 @@ def _answer_together(
     stop_tokens: Collection[int],
     expired: Callable[[], bool],
     seed: int,
+    manner: Manner,
 ) -> None:
     backend, random = sequence.backend, np.random.default_rng(seed)
     columns = zip(*(sample.tokens[:-1] for sample in samples), strict=False)
@@ -110,13 +120,13 @@ def _answer_together(
     while open_answers and not expired():
         logits = branches.extend({branch: sample.tokens[-1] for branch, sample in open_answers})
         top, logprobs = top_tokens(logits, NOTED_TOKENS)
-        scores = np.array(logprobs) / _TEMPERATURE + random.gumbel(size=np.shape(logprobs))
+        scores = np.array(logprobs) / manner.temperature + random.gumbel(size=np.shape(logprobs))
         going_on = []
         for row, (branch, sample) in enumerate(open_answers):
             sample.tokens.append(top[row][scores[row].argmax()])
             sample.top.append(top[row])
             sample.logprobs.append(logprobs[row])
-            full = len(sample.top) == ANSWER_TOKENS or len(sample.tokens) == backend.context
+            full = len(sample.top) == manner.tokens or len(sample.tokens) == backend.context
             if not full and sample.tokens[-1] not in stop_tokens:
                 going_on.append((branch, sample))
         open_answers = going_on

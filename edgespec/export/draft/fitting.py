@@ -21,7 +21,6 @@ _RANK = 32
 _WRITING_SHARES = 0.4, 0.75
 _MOST_READINGS = 3  # of one answer
 _SHARPENING = 0.7  # a temperature: acceptance depends most on the target's first choice
-_QUESTION_TOKENS = 48
 
 
 def fit_draft(
@@ -58,7 +57,7 @@ class _Distillation:
 
     def gather(self, seconds: float, clock: Callable[[], float]) -> None:
         enough, latest = (clock() + share * seconds for share in _WRITING_SHARES)
-        while clock() < enough and self._lessons.write(lambda: clock() > latest, self._invent):
+        while clock() < enough and self._lessons.write(lambda: clock() > latest):
             pass
         self._readings += [0] * (len(self._lessons.samples) - len(self._readings))
 
@@ -98,30 +97,3 @@ class _Distillation:
         unknown, device = top >= shape.vocabulary, self.student.device
         top, logprobs = top.masked_fill(unknown, 0), logprobs.masked_fill(unknown, -torch.inf)
         return self.student.logits(tokens, rows), top.to(device), logprobs.to(device)
-
-    def _invent(self, count: int) -> list[str]:
-        """The draft writes the user's turn itself, as in Magpie (Xu et al., 2024)."""
-        codec, student = self._draft.codec.undated, self.student
-        opening = (
-            codec.tokenizer.encode(codec.chat.frames.get(("", "user"), ""), False)
-            if codec.chat
-            else []
-        )
-        if not opening or len(opening) + _QUESTION_TOKENS > self._draft.architecture.context:
-            return []
-        torch.manual_seed(self._random.getrandbits(32))
-        ids, stops = torch.tensor([opening] * count, device=student.device), list(codec.stop_tokens)
-        written = student.module.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=True,
-            temperature=1.0,
-            top_k=200,
-            max_new_tokens=_QUESTION_TOKENS,
-            eos_token_id=stops or None,
-            pad_token_id=stops[0] if stops else 0,
-        )
-        questions = (
-            codec.tokenizer.decode(row).strip() for row in written[:, len(opening) :].tolist()
-        )
-        return list(filter(None, questions))

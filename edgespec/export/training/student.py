@@ -19,10 +19,10 @@ class Student:
         transformers.utils.logging.disable_progress_bar()
         self._checkpoint = checkpoint
         self.device = training_device()
-        self.module = _load(checkpoint).requires_grad_(False).to(self.device)
+        self._module = _load(checkpoint).requires_grad_(False).to(self.device)
         self.parameters: dict[str, torch.Tensor] = {}
         random = torch.Generator().manual_seed(0)
-        for name, matrix in self.module.named_modules():
+        for name, matrix in self._module.named_modules():
             if isinstance(matrix, torch.nn.Linear) and _is_adapted(name):
                 rows, columns = matrix.weight.shape
                 inward = torch.randn(rank, columns, generator=random) * columns**-0.5
@@ -34,7 +34,7 @@ class Student:
     def logits(self, tokens: list[int], outputs: int) -> torch.Tensor:
         """[outputs, vocabulary], for the last tokens."""
         ids = torch.tensor([tokens], device=self.device)
-        return self.module(ids, logits_to_keep=outputs, use_cache=False).logits[0]
+        return self._module(ids, logits_to_keep=outputs, use_cache=False).logits[0]
 
     def as_checkpoint(self) -> Checkpoint:
         arrays = {name: value.detach().cpu().numpy() for name, value in self.parameters.items()}
