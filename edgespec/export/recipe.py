@@ -21,7 +21,7 @@ from edgespec.options import (
 )
 
 # Raise it whenever the same inputs should give another export: cached ones are then made again.
-EXPORTER_VERSION = 6
+EXPORTER_VERSION = 7
 
 _CALIBRATION_TOKENS = {"none": 0, "quick": 1536, "best": 20480}
 EFFORTS = tuple(_CALIBRATION_TOKENS)

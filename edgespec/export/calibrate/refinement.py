@@ -19,6 +19,7 @@ from edgespec.quant.cache import through_eight_bits, through_fixed, through_four
 from edgespec.quant.compensation import feedback_of, quantize_compensated, shrink
 from edgespec.quant.grid import Quantized, dequantize
 from edgespec.quant.search import Floats, channel_scales, quantize_weighted
+from edgespec.quant.sink import fit_to_sink
 
 # By "<tensor>.<what>": `rows` and `columns` are factors that leave the model's function as it is,
 # `codes` and `scales` round the tensor so rescaled, and `harm` is the error that this causes.
@@ -27,6 +28,8 @@ Arrays = dict[str, NDArray[Any]]
 # Where each input's channel scaling is undone. `down` comes first, as it changes the rows of `up`.
 _UNDONE_IN = {"down": "up", "gate_up": "ffn_norm", "o": None, "qkv": "attention_norm"}
 _UNDONE_IN |= dict.fromkeys(("embedding_gate", "embedding_out"))
+# Later tokens read only the first one's keys and values, and `down` writes most of its stream.
+_FITTED_TO_SINK = ("k", "v", "down")
 _HARM_TOKENS = 320
 _SINK_TOKENS = 4  # these draw attention out of all proportion, and the cache keeps them precise
 _HEAD_SLAB = 8192
@@ -43,6 +46,7 @@ def rescaled(values: Floats, arrays: Arrays, name: str, rows: slice | None = Non
 def round_layer(
     tensors: LayerTensors,
     moments: dict[str, Floats],
+    sinks: Mapping[str, Floats],
     tokens: int,
     kept: Collection[str],
     exact: Collection[str],
@@ -51,6 +55,7 @@ def round_layer(
 ) -> Arrays:
     """Whole matrices of second moments allow error compensation; their diagonals, only scales.
 
+    The int4 matrices whose input `sinks` has, from the first token, are fitted to that too.
     The `kept` matrices need no rounding here, and the `exact` among them may not be rescaled.
     """
     arrays = Arrays()
@@ -89,8 +94,11 @@ def round_layer(
             first = 0
             for matrix in alike:
                 rows = slice(first, first := first + len(tensors[matrix]))
-                arrays[f"{matrix}.codes"] = quantized.codes[rows]
-                arrays[f"{matrix}.scales"] = quantized.scales[rows]
+                own = Quantized(quantized.codes[rows], quantized.scales[rows])
+                if precision == "int4" and matrix in _FITTED_TO_SINK and name in sinks:
+                    means = np.asarray(importance / tokens / scaling**2, np.float32)
+                    own = fit_to_sink(own, parts[matrix] * scaling, sinks[name] / scaling, means)
+                arrays[f"{matrix}.codes"], arrays[f"{matrix}.scales"] = own.codes, own.scales
     return arrays
 
 

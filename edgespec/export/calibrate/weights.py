@@ -55,7 +55,8 @@ class CalibratedWeights:
     ) -> None:
         """Does whatever the work folder does not hold yet.
 
-        `measure` gives `harms` those of the cache, and `weigh` those of the matrices.
+        `measure` gives `harms` those of the cache, and `weigh` those of the matrices. Only a final
+        rounding with no compensation is fitted to the first token: moving scales would undo that.
         """
         layers = len(self.architecture.layers)
         steps = [*(f"layers.{index}" for index in range(layers)), "head"]
@@ -66,9 +67,12 @@ class CalibratedWeights:
         model = float_model.FloatModel(self._source, sequences)
         model.carried |= saved or {}
         moments: dict[str, Floats] = {}
+        sinks: dict[str, Floats] = {}
 
         def observe(name: str, rows: Floats, sizes: Floats | float) -> None:
             rows = rows / sizes  # so that each counts as much as its error would matter
+            if name not in moments and not (compensate or weigh):
+                sinks[name] = rows[0].copy()
             sums = rows.T @ rows if compensate else np.einsum("ti,ti->i", rows, rows)
             moments[name] = np.add(sums, moments.get(name, 0), out=sums)
 
@@ -91,7 +95,7 @@ class CalibratedWeights:
             exact = [p for p in kept if self._source.read_exactly(f"layers.{index}.{p}", slice(1))]
             grids = {p: self._precisions.get(f"layers.{index}.{p}", "int4") for p in tensors}
             arrays = refinement.round_layer(
-                tensors, moments, len(model.stream), kept, exact, default_threads(), grids
+                tensors, moments, sinks, len(model.stream), kept, exact, default_threads(), grids
             )
             arrays["cache.peaks"] = cache.peaks if cache else np.empty(0, np.float32)
             if measure and cache:
